@@ -1,0 +1,1 @@
+"""The four agents, as pure state machines."""

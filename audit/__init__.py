@@ -1,0 +1,1 @@
+"""Replay of a run's log, the verdict on it, and its report."""

@@ -1,0 +1,1 @@
+"""Transports for events, and storage for the vectors that events name."""

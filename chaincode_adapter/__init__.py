@@ -1,0 +1,1 @@
+"""Ledgers that run the contract: embedded SQLite and Hyperledger Fabric."""

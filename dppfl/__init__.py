@@ -1,0 +1,1 @@
+"""Federated learning with private updates and a log that anyone can recompute."""

@@ -1,0 +1,1 @@
+"""Tasks and data. The only package that imports torch."""

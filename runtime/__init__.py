@@ -1,0 +1,1 @@
+"""The asyncio driver that runs agents against a bus and a ledger."""

@@ -1,0 +1,1 @@
+"""Typed events, the signed envelope, settings and limits."""

@@ -1,0 +1,91 @@
+"""What dppfl asks of a user's training code."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from numpy.typing import NDArray
+
+Weights = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Context:
+    """Who trains, and when."""
+
+    client: int  # From 0, in order of enrolment.
+    clients: int
+    round: int  # From 1. Skipped rounds have numbers too.
+    committed: int  # Rounds committed so far: the clock for a learning-rate schedule.
+    rounds: int  # Rounds that the run is to commit.
+    seed: int  # Below 2**32. Follows from the run's seed, the client and the round.
+    proximal_mu: float = 0.0  # FedProx: add mu/2 * |local - global|^2 to the loss.
+    private_folder: Path | None = None  # The client's own, for state that outlives a restart.
+
+
+class Task(Protocol):
+    """The two methods that every task has. The protocols below are optional extras."""
+
+    def initial_weights(self) -> Weights: ...
+
+    def train(self, weights: Weights, context: Context, /) -> Weights:
+        """Return the locally trained weights. `weights` is a copy that may be changed."""
+
+
+@runtime_checkable
+class Evaluates(Protocol):
+    def evaluate(self, weights: Weights, /) -> float | None:
+        """Score on the common validation set; higher is better. Reputation uses 0 to 1."""
+
+
+@runtime_checkable
+class ReportsTestScore(Protocol):
+    def test_score(self, weights: Weights, /) -> float | None:
+        """Score on test data. It is reported, and steers nothing."""
+
+
+@runtime_checkable
+class GatesCohorts(Protocol):
+    def holdout_score(self, weights: Weights, /) -> float | None:
+        """Score on validation data that clients do not hold."""
+
+
+@runtime_checkable
+class CountsSamples(Protocol):
+    def samples(self, client: int, /) -> int:
+        """The size of a client's data set, for weighting by samples."""
+
+
+@runtime_checkable
+class NamesBuffers(Protocol):
+    def buffers(self) -> Collection[str]:
+        """Tensors that are plainly averaged, never stepped by a server optimiser."""
+
+
+@runtime_checkable
+class HasFrozenWeights(Protocol):
+    def frozen_weights(self) -> Mapping[str, NDArray[Any]]:
+        """Tensors that never train. They are never sent, but join the final model file."""
+
+
+@runtime_checkable
+class HasMetadata(Protocol):
+    def metadata(self) -> str:
+        """Public text for the ledger and the model file, such as a table's schema."""
+
+
+@runtime_checkable
+class DescribesItself(Protocol):
+    def describe(self) -> str:
+        """One line on the model and data, shown when a run starts."""
+
+
+@runtime_checkable
+class SpendsPrivacy(Protocol):
+    def privacy_spent(self, context: Context, /) -> tuple[float, float] | None:
+        """The client's (epsilon, delta) so far, the update just trained included."""
+
+
+class BudgetSpentError(Exception):
+    """Raised by `train` when another update would pass the client's privacy budget."""

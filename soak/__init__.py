@@ -1,0 +1,1 @@
+"""The seeded simulator, its faults and its invariant checkers."""
