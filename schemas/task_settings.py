@@ -1,6 +1,40 @@
 """Settings that choose and shape the task."""
 
-from msgspec import Struct
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from dppfl.schemas.table_settings import TableSettings
+
+# The upper bounds also refuse infinity, which TOML can spell.
+Positive = Annotated[float, Meta(gt=0, le=1e6)]
+Count = Annotated[int, Meta(ge=1, le=10**9)]
+CountOrZero = Annotated[int, Meta(ge=0, le=10**9)]
+
+
+class MnistSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """The built-in task. What is left as None follows from the model and the data."""
+
+    model: Literal["mlp", "cnn"] = "mlp"
+    training: Literal["epochs", "gradient"] = "epochs"  # "gradient" is the paper's single step.
+    epochs: Count | None = None
+    batch_size: Count | None = None
+    learning_rate: Positive | None = None
+    split: Literal["iid", "dirichlet"] = "iid"
+    alpha: Positive = 0.5  # Of the Dirichlet split: the smaller, the more the clients differ.
+    validation: Count | None = None  # Training images set aside for all to score on.
+    holdout: CountOrZero | None = None  # Training images set aside for the cohort gate.
+    mirror: Annotated[str, Meta(pattern=r"\Ahttps?://")] = (
+        "https://ossci-datasets.s3.amazonaws.com/mnist"
+    )
+
+
+class PrivacySettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """Each client's budget of record-level differential privacy."""
+
+    epsilon: Annotated[float, Meta(gt=0, le=100)]
+    delta: Annotated[float, Meta(gt=0, lt=1)]
+    clip_norm: Positive = 1.0  # The bound on one record's gradient.
 
 
 class TaskSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
@@ -9,3 +43,6 @@ class TaskSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True
     download: bool = False
     csv: str | None = None
     label: str | None = None
+    table: TableSettings = field(default_factory=TableSettings)
+    mnist: MnistSettings = field(default_factory=MnistSettings)
+    privacy: PrivacySettings | None = None

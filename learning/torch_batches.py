@@ -1,0 +1,54 @@
+"""Batches from whatever a torch script keeps its data in."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+Data = Dataset[Any] | DataLoader[Any]
+Collate = Callable[[list[Any]], Any]
+
+
+def count_examples(data: Data) -> int:
+    if not isinstance(data, DataLoader):
+        return len(data) if isinstance(data, Sized) else sum(1 for _ in cast(Iterable[Any], data))
+    if isinstance(data.dataset, IterableDataset) or data.batch_size is None:
+        return count_examples(data.dataset)
+    return len(cast(Sized, data.sampler))  # A sampler may pick a part of the data set.
+
+
+def batches(data: Data, size: int, collate: Collate | None, *, shuffle: bool) -> Iterable[Any]:
+    """One pass over the data. A DataLoader is used as it is."""
+    if isinstance(data, DataLoader):
+        return data
+    if isinstance(data, IterableDataset):
+        return DataLoader(data, size, collate_fn=collate)
+    count = count_examples(data)
+    order = torch.randperm(count) if shuffle else torch.arange(count)
+    # Even sizes: a short last batch is a noisy step, and BatchNorm refuses a single example.
+    parts = count if size == 1 else min(-(-count // size), count // 2)
+    return fetch(data, order.tensor_split(max(parts, 1)), collate)
+
+
+def fetch(data: Dataset[Any], indices: Iterable[Tensor], collate: Collate | None) -> Iterator[Any]:
+    """The batches with these indices. Plain tensors are indexed whole, which is far quicker."""
+    base, rows = (data.dataset, data.indices) if type(data) is Subset else (data, None)
+    if type(base) is TensorDataset and collate is None:
+        lookup = None if rows is None else torch.as_tensor(rows)
+        return (base[batch if lookup is None else lookup[batch]] for batch in indices)
+    sampler = (batch.tolist() for batch in indices)
+    return iter(DataLoader(data, batch_sampler=sampler, collate_fn=collate))
+
+
+def move(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+    """The batch on the device, with its floating-point tensors in `dtype` if one is given."""
+    if isinstance(batch, Tensor):
+        return batch.to(device, dtype if batch.is_floating_point() else None)
+    if isinstance(batch, Mapping):
+        return {key: move(value, device, dtype) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        moved = [move(value, device, dtype) for value in batch]
+        return type(batch)(*moved) if hasattr(batch, "_fields") else type(batch)(moved)
+    return batch.to(device) if hasattr(batch, "to") else batch
