@@ -18,7 +18,7 @@ class TableSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     separator: Annotated[str, Meta(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
-    missing: tuple[str, ...] = ()
+    missing: tuple[str | int | float, ...] = ()
 
     # The schema. A deployment fixes it at `dppfl init`, and sites take it from the ledger.
     kind: Literal["classification", "regression"] | None = None
@@ -33,5 +33,5 @@ class TableSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     # Local training. What is left unset follows from the number of a client's rows.
     epochs: _Count | None = None
     batch_size: _Count | None = None
-    learning_rate: Annotated[float, Meta(gt=0, le=100)] = 0.05
+    learning_rate: Annotated[float, Meta(gt=0, le=100)] = 0.1
     weight_decay: Annotated[float, Meta(ge=0, le=1)] = 1e-4

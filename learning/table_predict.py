@@ -1,0 +1,116 @@
+"""Apply a trained table model to new rows."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from dppfl.learning import table_model
+from dppfl.learning.table_cells import is_number
+from dppfl.learning.table_file import Table, fold, read_table
+from dppfl.learning.table_schema import Classes, Schema
+from dppfl.schemas.errors import InputError
+from dppfl.schemas.table_settings import TableSettings
+from dppfl.schemas.task import Weights
+
+_STARTS_FORMULA = frozenset("=+-@\t\r")
+
+
+@dataclass(frozen=True)
+class Predictions:
+    table: Table
+    columns: dict[str, NDArray[Any]]  # The new columns, by name.
+    doubts: list[str]
+    score: str | None  # If the rows came with their labels.
+
+
+def load_model(path: Path) -> tuple[Schema, Weights]:
+    """`path` is a model file, or the folder of the run that made it."""
+    file = path / "model.safetensors" if path.is_dir() else path
+    if not file.is_file():
+        raise InputError(f"{file} is missing. Name a finished run's folder, or its model file.")
+    try:
+        with safe_open(file, framework="numpy") as model:
+            schema = Schema.from_text((model.metadata() or {}).get("dppfl", ""), str(file))
+            weights = {name: model.get_tensor(name) for name in model.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{file} is not a model file: {error}") from None
+    if {name: tensor.shape for name, tensor in weights.items()} != table_model.shapes(schema):
+        raise InputError(f"The tensors in {file} do not fit its table schema.")
+    return schema, weights
+
+
+def predict_file(model: Path, rows_file: Path, settings: TableSettings) -> Predictions:
+    schema, weights = load_model(model)
+    label = schema.label
+    table = read_table(
+        rows_file, schema.reading(settings), expected=schema.features, label=label.name
+    )
+    rows = schema.encode(table, labelled=False)
+    outputs = table_model.predict(schema, weights, rows).astype(np.float64)
+    columns: dict[str, NDArray[Any]]
+    if isinstance(label, Classes):
+        columns = {"prediction": np.array(label.values, dtype=object)[outputs.argmax(axis=1)]}
+        for value, probability in zip(label.values, outputs.T, strict=True):
+            columns[f"probability_{value}"] = probability.round(6)
+    else:
+        digits = 5 - int(np.floor(np.log10(label.scale)))
+        columns = {"prediction": (label.mean + label.scale * outputs[:, 0]).round(digits)}
+    # The input may be an earlier output, and a table has no two columns of one name.
+    while any(fold(name) in table.places for name in columns):
+        columns = {f"new_{name}": values for name, values in columns.items()}
+
+    score = None
+    with suppress(InputError):  # New rows need no label, nor one that the model knows.
+        rows = schema.with_targets(rows, table)
+        if known := rows[~np.isnan(rows.targets)]:
+            measure = "Accuracy" if isinstance(label, Classes) else "R²"
+            value = f"{table_model.score(schema, weights, known):.4f}"
+            score = f"{measure} on the {len(known):,} rows that have a label: {value}"
+    return Predictions(table, columns, schema.doubts(rows), score)
+
+
+def write_csv(predictions: Predictions, output: TextIO) -> None:
+    """Write the rows as they were written, with the same separator, and the new columns."""
+    layout = predictions.table.layout
+    width = max(predictions.table.places.values()) + 1
+    added = pd.DataFrame(predictions.columns, index=predictions.table.frame.index)
+    added.isetitem(0, _as_text(added.iloc[:, 0].to_numpy()))
+    header = _as_text(np.array([*layout.header[:width], *added.columns], dtype=object))
+    options: dict[str, Any] = {
+        "sep": layout.separator,
+        "decimal": layout.decimal or ("," if layout.separator == ";" else "."),
+        "header": False,
+        "index": False,
+        "lineterminator": "\r\n",  # With "\n", a lone "\r" in a cell would not be quoted.
+    }
+    pd.DataFrame([header]).to_csv(output, **options)
+    for chunk in layout.chunks():
+        if chunk.empty:
+            continue
+        new = added.loc[chunk.index[0] : chunk.index[-1]]
+        kept = chunk.loc[new.index]
+        for place in range(width):
+            if predictions.table.frame[place].dtype.kind not in "iuf":
+                kept[place] = _as_text(kept[place].to_numpy())
+        pd.concat([kept.iloc[:, :width], new], axis=1).to_csv(output, **options)
+
+
+def _as_text(cells: NDArray[Any]) -> NDArray[Any]:
+    """Put an apostrophe before what a spreadsheet would run as a formula."""
+    if cells.dtype != object:
+        return cells
+    return np.array(
+        [
+            f"'{cell}"
+            if cell[:1] in _STARTS_FORMULA and len(cell) > 1 and not is_number(cell)
+            else cell
+            for cell in cells
+        ],
+        dtype=object,
+    )
