@@ -1,9 +1,11 @@
 """From settings to a task. Nothing here imports torch unless a torch task is asked for."""
 
-from dppfl.learning.user_task import load_user_task
+from collections.abc import Iterable
+
+from dppfl.learning.user_task import blame, load_user_task
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.table_settings import TableSettings
-from dppfl.schemas.task import Task
+from dppfl.schemas.task import ChecksItself, TakesPrivacy, Task
 from dppfl.schemas.task_settings import MnistSettings, TaskSettings
 
 
@@ -20,6 +22,30 @@ def load_task(
     A deployed agent passes its own index as `client`, and the ledger's `metadata`.
     """
     _refuse_unused(settings)
+    task = _build(settings, clients=clients, seed=seed, client=client, metadata=metadata)
+    prepare_task(task, settings, () if client is None else (client,), metadata)
+    return task
+
+
+def prepare_task(
+    task: Task, settings: TaskSettings, clients: Iterable[int], metadata: str | None = None
+) -> None:
+    """Apply the privacy budget, and refuse now if one of these local clients cannot train."""
+    if settings.privacy is not None:
+        if not isinstance(task, TakesPrivacy):
+            raise InputError(
+                f"`privacy` needs a TorchTask or the MNIST task, not {type(task).__name__}"
+            )
+        task.use_privacy(settings.privacy)
+    if isinstance(task, ChecksItself):
+        for client in clients:
+            with blame(f"the task of client {client} cannot start"):
+                task.check(client, metadata)
+
+
+def _build(
+    settings: TaskSettings, *, clients: int, seed: int, client: int | None, metadata: str | None
+) -> Task:
     if settings.task is not None:
         return load_user_task(
             settings.task,

@@ -1,82 +1,80 @@
 """The built-in task: MNIST, dealt out to the clients."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.optim import SGD
 from torch.utils.data import TensorDataset
 
 from dppfl.learning import mnist_data
 from dppfl.learning.mnist_data import Digits
-from dppfl.learning.mnist_models import make_mlp
-from dppfl.learning.splits import dirichlet_split, iid_split
+from dppfl.learning.mnist_models import PIXEL_DEVIATION, PIXEL_MEAN, cnn_step, make_cnn, make_mlp
+from dppfl.learning.splits import Rows, dirichlet_split, iid_split
+from dppfl.learning.torch_batches import Data
 from dppfl.learning.torch_task import TorchTask
 from dppfl.schemas.errors import InputError
+from dppfl.schemas.task import Context, Weights
 from dppfl.schemas.task_settings import MnistSettings, TaskSettings
 
-PIXEL_MEAN, PIXEL_DEVIATION = 0.1307, 0.3081
 MIN_IMAGES_PER_CLIENT = 2
+# With fewer images than this, one epoch is too few steps to be worth a round.
+FEW_IMAGES_PER_CLIENT = 1000
 
 
 class MnistTask(TorchTask):
     """Validation and holdout images come out of the training set; test images steer nothing."""
 
     def __init__(
-        self, digits: Digits, source: str, settings: MnistSettings, *, clients: int, seed: int
+        self, digits: Digits, source: str, settings: TaskSettings, *, clients: int, seed: int
     ) -> None:
-        self._digits = digits
-        rng = np.random.default_rng(seed)
-        order = rng.permutation(len(digits.train_labels))
-        usual = max(1, min(1000, len(order) // 15))
-        sizes = [
-            settings.validation or usual,
-            usual if settings.holdout is None else settings.holdout,
-        ]
-        validation, holdout, dealt = np.split(order, np.cumsum(sizes))
-        if len(dealt) < clients * MIN_IMAGES_PER_CLIENT:
-            raise InputError(
-                f"`clients` is {clients}, but {source} leaves only {len(dealt):,} training images "
-                f"after `mnist.validation` and `mnist.holdout`; each needs {MIN_IMAGES_PER_CLIENT}"
-            )
-        if settings.split == "iid":
-            shares = iid_split(len(dealt), clients, rng)
-        else:
-            labels = digits.train_labels[dealt]
-            shares = dirichlet_split(
-                labels, clients, settings.alpha, rng, at_least=MIN_IMAGES_PER_CLIENT
-            )
-        self._rows = [dealt[share] for share in shares]
-        self._description = (
-            f"{settings.model.upper()} on {source}: {len(dealt):,} training images "
-            f"({settings.split} split), {len(digits.test_labels):,} test images"
-        )
-        gradient = settings.training == "gradient"
-        super().__init__(
-            make_mlp,
-            self.client_dataset,
-            self._training_images(validation),
-            test=_dataset(digits.test_images, digits.test_labels),
-            holdout=self._training_images(holdout) if len(holdout) else None,
-            epochs=1 if gradient else settings.epochs or (3 if len(dealt) / clients < 1000 else 1),
-            batch_size=len(dealt) if gradient else settings.batch_size or 32,
-            optimizer=partial(
-                torch.optim.SGD,
-                lr=settings.learning_rate or (0.2 if gradient else 0.05),
-                momentum=0 if gradient else 0.9,
-            ),
-            seed=seed,
-        )
+        mnist = settings.mnist
+        validation, holdout, shares = _deal(digits.train_labels, mnist, clients, seed)
 
-    def client_dataset(self, client: int) -> TensorDataset:
-        return self._training_images(self._rows[client])
+        def training_images(rows: Rows) -> TensorDataset:
+            return _dataset(digits.train_images[rows], digits.train_labels[rows])
+
+        dealt = sum(map(len, shares))
+        self._is_small = mnist.model == "mlp"
+        self._description = (
+            f"{mnist.model.upper()} on {source}: {dealt:,} training images "
+            f"({mnist.split} split), {len(digits.test_labels):,} test images"
+        )
+        super().__init__(
+            make_mlp if mnist.model == "mlp" else make_cnn,
+            lambda client: training_images(shares[client]),
+            training_images(validation),
+            test=_dataset(digits.test_images, digits.test_labels),
+            holdout=training_images(holdout) if len(holdout) else None,
+            seed=seed,
+            **_training_options(settings, dealt, clients),
+        )
 
     def describe(self) -> str:
-        return self._description
+        return self._description + self._describe_privacy()
 
-    def _training_images(self, rows: NDArray[np.intp]) -> TensorDataset:
-        return _dataset(self._digits.train_images[rows], self._digits.train_labels[rows])
+    def train(self, weights: Weights, context: Context) -> Weights:
+        with self._threads():
+            return super().train(weights, context)
+
+    def _score(self, weights: Weights, data: Data | None) -> float | None:
+        with self._threads():
+            return super()._score(weights, data)
+
+    @contextmanager
+    def _threads(self) -> Iterator[None]:
+        """The MLP's steps are too short to share out: threads would mostly wait for each other."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1 if self._is_small else threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
 
 def load_mnist_task(settings: TaskSettings, *, clients: int, seed: int) -> MnistTask:
@@ -88,7 +86,57 @@ def load_mnist_task(settings: TaskSettings, *, clients: int, seed: int) -> Mnist
         if settings.download:
             mnist_data.download(folder, settings.mnist.mirror)
         digits, source = mnist_data.read_folder(folder), "MNIST"
-    return MnistTask(digits, source, settings.mnist, clients=clients, seed=seed)
+    return MnistTask(digits, source, settings, clients=clients, seed=seed)
+
+
+def _deal(
+    labels: NDArray[np.uint8], mnist: MnistSettings, clients: int, seed: int
+) -> tuple[Rows, Rows, list[Rows]]:
+    """The rows for validation, for the holdout, and for each client."""
+    rng = np.random.default_rng(seed)
+    usual = max(1, min(1000, len(labels) // 15))
+    set_aside = [mnist.validation or usual, usual if mnist.holdout is None else mnist.holdout]
+    validation, holdout, dealt = np.split(rng.permutation(len(labels)), np.cumsum(set_aside))
+    if len(dealt) < clients * MIN_IMAGES_PER_CLIENT:
+        raise InputError(
+            f"`clients` is {clients}, but only {len(dealt):,} training images are left after "
+            f"`mnist.validation` and `mnist.holdout`, and each client needs {MIN_IMAGES_PER_CLIENT}"
+        )
+    if mnist.split == "iid":
+        shares = iid_split(len(dealt), clients, rng)
+    else:
+        shares = dirichlet_split(
+            labels[dealt], clients, mnist.alpha, rng, at_least=MIN_IMAGES_PER_CLIENT
+        )
+    return validation, holdout, [dealt[share] for share in shares]
+
+
+def _training_options(settings: TaskSettings, images: int, clients: int) -> dict[str, Any]:
+    mnist = settings.mnist
+    options: dict[str, Any]
+    if mnist.training == "gradient":
+        options = {"optimizer": partial(SGD, lr=0.2), "batch_size": images}
+    elif settings.privacy is not None:
+        options = {"optimizer": partial(SGD, lr=1.0), "batch_size": 256}
+    elif mnist.model == "cnn":
+        options = {
+            "optimizer": partial(
+                SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=5e-4, fused=True
+            ),
+            "schedule": "cosine",
+            "step": partial(cnn_step, bfloat16=mnist.bfloat16),
+        }
+    else:
+        options = {
+            "optimizer": partial(SGD, lr=0.05, momentum=0.9, fused=True),
+            "epochs": 3 if images / clients < FEW_IMAGES_PER_CLIENT else 1,
+        }
+    chosen = {
+        name: value
+        for name in ("epochs", "batch_size", "learning_rate", "schedule")
+        if (value := getattr(mnist, name)) is not None
+    }
+    return options | chosen
 
 
 def _dataset(images: NDArray[np.uint8], labels: NDArray[np.uint8]) -> TensorDataset:

@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from blake3 import blake3
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -41,6 +42,9 @@ class ModelState:
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if not self.trainable:
             raise InputError("the model has nothing to train: no parameter requires a gradient")
+        self.device = self.trainable[0].device
+        # Inputs meet the first layer first, so they take its type.
+        self.dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
         self._still_layers = [
             layer
             for part in _frozen_parts(model)
@@ -68,6 +72,16 @@ class ModelState:
             else:
                 self.federated.append(name)
                 self.buffers.append(name)
+        self.initial = self.read(self.federated)
+
+    def frozen_digest(self) -> str:
+        if not self.frozen:
+            return ""
+        digest, tensors = blake3(), self._tensors()
+        for name in self.frozen:
+            digest.update(name.encode())
+            digest.update(to_numpy(tensors[name]).tobytes())
+        return f"frozen weights: blake3 {digest.hexdigest()}"
 
     def read(self, names: list[str]) -> Weights:
         tensors = self._tensors()

@@ -1,77 +1,145 @@
 """A task made from a torch model and each client's data set."""
 
+import copy
 import math
-import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import msgspec
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from dppfl.learning.torch_batches import Collate, Data, batches, count_examples, move
-from dppfl.learning.torch_objectives import classification_loss, default_score, predictions
+from dppfl.learning.torch_objectives import Loss, Metric, batch_loss, score_batches
+from dppfl.learning.torch_optimizer import (
+    DEFAULT_MAX_GRADIENT_NORM,
+    SCHEDULES,
+    MakeOptimizer,
+    Recipe,
+    RoundOptimizer,
+    Schedule,
+    default_optimizer,
+    proximal_term,
+)
+from dppfl.learning.torch_random import seeded
 from dppfl.learning.torch_state import ModelState
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import Context, Weights
+from dppfl.schemas.task_settings import PrivacySettings
 
-Schedule = Callable[[float], float]
+if TYPE_CHECKING:
+    from dppfl.learning.private_training import PrivateTraining
 
-_SCHEDULES: dict[str, Schedule] = {
-    "constant": lambda progress: 1.0,
-    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
-    "linear": lambda progress: 1 - progress,
-}
-_HALF_PRECISION = (torch.float16, torch.bfloat16)
+# Scoring keeps no activations for a backward pass, so more examples fit.
+SCORING_BATCH_FACTOR = 4
 
 
 class TorchTask:
-    """Federates `make_model()`, where client `index` trains on `client_dataset(index)`."""
+    """Federates the model `make_model()`, which client `index` trains on `client_dataset(index)`.
+
+    With no other argument it is a classifier: cross-entropy, one epoch of SGD a round, accuracy.
+
+    Args:
+        validation: Data that every party scores on. `test` is only reported; `holdout` is for the
+            cohort gate, and clients do not hold it.
+        loss: `loss(outputs, targets)`.
+        metric: `metric(outputs, targets)` over the whole data set; higher is better.
+        optimizer: `optimizer(parameters)`, made anew each round. `learning_rate` replaces its rate.
+        schedule: "constant", "cosine", "linear", or a function from the run's progress (0 to 1)
+            to a factor on the learning rate.
+        step: `step(model, batch)` returns the loss of one batch.
+        fit: `fit(model, data, context)` replaces a client's whole training loop.
+        score: `score(model, data)` replaces the whole scoring loop.
+        epsilon: With `delta`, each client's budget of differential privacy. `clip_norm` bounds one
+            record's gradient.
+        seed: Fixes what `make_model` and `client_dataset` draw from the global generators.
+    """
 
     def __init__(
         self,
         make_model: Callable[[], nn.Module],
-        client_dataset: Callable[[int], Data],
+        client_dataset: Callable[[int], Data] | Sequence[Data],
         validation: Data | None = None,
         *,
         test: Data | None = None,
         holdout: Data | None = None,
         epochs: int = 1,
         batch_size: int = 32,
-        loss: Callable[[Any, Any], Tensor] | None = None,
-        optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
-        schedule: Literal["constant", "cosine", "linear"] | Schedule = "constant",
-        metric: Callable[[Tensor, Tensor], float | Tensor] | None = None,
-        step: Callable[[nn.Module, Any], Tensor] | None = None,
         collate: Collate | None = None,
+        loss: Loss | None = None,
+        metric: Metric | None = None,
+        optimizer: MakeOptimizer | None = None,
+        learning_rate: float | None = None,
+        schedule: str | Schedule = "constant",
+        step: Callable[[nn.Module, Any], Tensor] | None = None,
+        fit: Callable[[nn.Module, Data, Context], object] | None = None,
+        score: Callable[[nn.Module, Data], float] | None = None,
+        epsilon: float | None = None,
+        delta: float | None = None,
+        clip_norm: float | None = None,
         device: str | torch.device | None = None,
         seed: int = 0,
     ) -> None:
-        self._make_model = make_model
-        self._client_dataset = client_dataset
+        if isinstance(make_model, nn.Module):
+            make_model = partial(copy.deepcopy, make_model)
+        if isinstance(client_dataset, Sequence):
+            client_dataset = client_dataset.__getitem__
+        _require_functions(make_model=make_model, client_dataset=client_dataset, loss=loss)
+        _require_functions(metric=metric, optimizer=optimizer, step=step, fit=fit, score=score)
+        _require_counts(epochs=epochs, batch_size=batch_size)
+        _refuse_ignored("step", step, loss=loss)
+        _refuse_ignored("score", score, metric=metric)
+        _refuse_ignored(
+            "fit",
+            fit,
+            loss=loss,
+            step=step,
+            optimizer=optimizer,
+            learning_rate=learning_rate,
+            epochs=None if epochs == 1 else epochs,
+            schedule=None if schedule == "constant" else schedule,
+        )
+        for name, data in (("validation", validation), ("test", test), ("holdout", holdout)):
+            if data is not None:
+                _require_examples(f"`{name}`", data)
+
+        self._make_model, self._make_dataset = make_model, client_dataset
+        self._datasets: dict[int, Data] = {}
         self._validation, self._test, self._holdout = validation, test, holdout
-        self._epochs, self._batch_size = epochs, batch_size
-        self._loss, self._metric, self._step = loss, metric, step
-        self._make_optimizer = optimizer or partial(torch.optim.SGD, lr=0.05, momentum=0.9)
-        self._schedule = _SCHEDULES[schedule] if isinstance(schedule, str) else schedule
-        self._collate = collate
-        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._epochs, self._batch_size, self._collate = epochs, batch_size, collate
+        self._loss, self._metric = loss, metric
+        self._step, self._fit, self._own_score = step, fit, score
+        self._recipe = _recipe(optimizer, learning_rate, schedule)
+        self._device = _device(device)
         self._seed = seed
+        self._private: PrivateTraining | None = None
+        budget = {"epsilon": epsilon, "delta": delta, "clip_norm": clip_norm}
+        if given := {name: float(value) for name, value in budget.items() if value is not None}:
+            try:
+                self.use_privacy(msgspec.convert(given, PrivacySettings))
+            except msgspec.ValidationError as error:
+                raise InputError(f"wrong privacy budget: {error}") from error
 
     def initial_weights(self) -> Weights:
-        return {name: array.copy() for name, array in self._initial.items()}
+        return {name: array.copy() for name, array in self._state.initial.items()}
 
-    def buffers(self) -> list[str]:
-        return self._state.buffers
-
-    def frozen_weights(self) -> Weights:
-        return self._state.read(self._state.frozen)
-
-    def samples(self, client: int) -> int:
-        return count_examples(self._client_dataset(client))
+    def train(self, weights: Weights, context: Context) -> Weights:
+        state, data = self._state, self.client_dataset(context.client)
+        state.load(weights)
+        state.start_training()
+        if self._private is not None:
+            self._private.train(data, self._optimizer(context), context)
+        else:
+            with (
+                seeded(context.seed, self._device),
+                proximal_term(state.trainable, context.proximal_mu),
+                torch.enable_grad(),  # type: ignore[no-untyped-call]
+            ):
+                (self._fit or self._run_epochs)(state.model, data, context)
+        state.require_constants_unchanged()
+        return state.read(state.federated)
 
     def evaluate(self, weights: Weights) -> float | None:
         return self._score(weights, self._validation)
@@ -82,62 +150,167 @@ class TorchTask:
     def holdout_score(self, weights: Weights) -> float | None:
         return self._score(weights, self._holdout)
 
-    def train(self, weights: Weights, context: Context) -> Weights:
-        state = self._state
-        state.load(weights)
-        state.start_training()
-        data = self._client_dataset(context.client)
-        with _seeded(context.seed, self._device):
-            optimizer = self._make_optimizer(state.trainable)
-            for group in optimizer.param_groups:
-                group["lr"] *= self._schedule(context.committed / context.rounds)
-            for _ in range(self._epochs):
-                for batch in batches(data, self._batch_size, self._collate, shuffle=True):
-                    optimizer.zero_grad()
-                    self._batch_loss(move(batch, self._device)).backward()
-                    optimizer.step()
-        state.require_constants_unchanged()
-        return state.read(state.federated)
+    def samples(self, client: int) -> int:
+        return count_examples(self.client_dataset(client))
+
+    def buffers(self) -> list[str]:
+        return self._state.buffers
+
+    def frozen_weights(self) -> Weights:
+        return self._state.read(self._state.frozen)
+
+    def metadata(self) -> str:
+        """Names the frozen weights, which every site builds for itself."""
+        return self._state.frozen_digest()
+
+    def describe(self) -> str:
+        model = self._state.model
+        trained = sum(parameter.numel() for parameter in self._state.trainable)
+        frozen = sum(parameter.numel() for parameter in model.parameters()) - trained
+        return (
+            f"{type(model).__name__} on {self._device}: {trained:,} parameters train"
+            + (f", {frozen:,} are frozen" if frozen else "")
+            + self._describe_privacy()
+        )
+
+    def check(self, client: int, metadata: str | None) -> None:
+        if metadata is not None and metadata != self.metadata():
+            raise InputError(
+                "this site's frozen weights differ from those that the federation began with: "
+                "`make_model` must build the same backbone everywhere"
+            )
+        data = self.client_dataset(client)
+        if self._private is not None:
+            self._private.check(data)
+
+    def use_privacy(self, settings: PrivacySettings) -> None:
+        if self._private is not None:
+            if self._private.settings == settings:
+                return
+            raise InputError("`privacy` differs from the task's own `epsilon` and `delta`: set one")
+        _refuse_ignored("fit", self._fit, epsilon=settings.epsilon)
+        try:
+            from dppfl.learning.private_training import PrivateTraining
+        except ModuleNotFoundError as error:
+            raise InputError(
+                f"differential privacy needs {error.name}: install the extra, dppfl[privacy]"
+            ) from error
+        self._private = PrivateTraining(
+            settings,
+            self._state,
+            epochs=self._epochs,
+            batch_size=self._batch_size,
+            collate=self._collate,
+            loss=self._loss,
+            step=self._step,
+        )
+
+    def privacy_spent(self, context: Context) -> tuple[float, float] | None:
+        return None if self._private is None else self._private.spent(context)
+
+    def client_dataset(self, client: int) -> Data:
+        """Asked of the user's function once, and only where that client trains."""
+        if client not in self._datasets:
+            with seeded(self._seed + 1 + client, self._device):
+                data = self._make_dataset(client)
+            _require_examples(f"`client_dataset({client})`", data)
+            self._datasets[client] = data
+        return self._datasets[client]
 
     @cached_property
     def _state(self) -> ModelState:
-        with _seeded(self._seed, self._device):
-            state = ModelState(self._make_model().to(self._device))
-        self.__dict__["_initial"] = state.read(state.federated)
-        return state
+        with seeded(self._seed, self._device):
+            model = self._make_model()
+        if not isinstance(model, nn.Module):
+            raise InputError(f"`make_model` returned {type(model).__name__}, not a torch module")
+        return ModelState(model.to(self._device))
 
-    @cached_property
-    def _initial(self) -> Weights:
-        return self._state.read(self._state.federated)
+    def _describe_privacy(self) -> str:
+        if self._private is None:
+            return ""
+        settings = self._private.settings
+        return f"; DP-SGD with ε = {settings.epsilon:g}, δ = {settings.delta:g}"
 
-    def _batch_loss(self, batch: Any) -> Tensor:
-        if self._step is not None:
-            return self._step(self._state.model, batch)
-        return (self._loss or classification_loss)(self._state.model(batch[0]), batch[1])
+    def _optimizer(self, context: Context) -> RoundOptimizer:
+        progress = min(context.committed / context.rounds, 1)
+        return RoundOptimizer(self._recipe, self._state.trainable, progress)
+
+    def _run_epochs(self, model: nn.Module, data: Data, context: Context) -> None:
+        optimizer = self._optimizer(context)
+        step = self._step or partial(batch_loss, loss=self._loss)
+        for _ in range(self._epochs):
+            for batch in self._batches(data, self._batch_size, shuffle=True):
+                step(model, batch).backward()  # type: ignore[no-untyped-call]
+                optimizer.step()
 
     def _score(self, weights: Weights, data: Data | None) -> float | None:
         if data is None:
             return None
         self._state.load(weights)
         model = self._state.model.eval()
-        with torch.no_grad():
-            pairs = [
-                (predictions(model(x), y), y) for x, y in batches(data, 256, None, shuffle=False)
-            ]
-        return default_score(*map(torch.cat, zip(*pairs, strict=True)))
+        with seeded(self._seed, self._device), torch.no_grad():
+            if self._own_score is not None:
+                return float(self._own_score(model, data))
+            size = self._batch_size * SCORING_BATCH_FACTOR
+            return score_batches(model, self._batches(data, size, shuffle=False), self._metric)
+
+    def _batches(self, data: Data, size: int, *, shuffle: bool) -> Iterator[Any]:
+        empty = True
+        for batch in batches(data, size, self._collate, shuffle=shuffle):
+            empty = False
+            yield move(batch, self._state.device, self._state.dtype)
+        if empty:
+            raise InputError("the data gave no batch: it is used up, or `drop_last` drops it all")
 
 
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed every generator that a model or a transform may draw from, and restore them after."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type):
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        (torch.manual_seed if devices else torch.default_generator.manual_seed)(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+def _recipe(
+    optimizer: MakeOptimizer | None, learning_rate: float | None, schedule: str | Schedule
+) -> Recipe:
+    if learning_rate is not None and not 0 < learning_rate < math.inf:
+        raise InputError(f"`learning_rate` must be above 0, not {learning_rate!r}")
+    if not callable(schedule) and schedule not in SCHEDULES:
+        raise InputError(
+            f"`schedule` must be a function or one of {', '.join(SCHEDULES)}, not {schedule!r}"
+        )
+    return Recipe(
+        optimizer or default_optimizer,
+        learning_rate,
+        schedule if callable(schedule) else SCHEDULES[schedule],
+        DEFAULT_MAX_GRADIENT_NORM if optimizer is None else None,
+    )
+
+
+def _device(name: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(
+            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"`device` {name!r} cannot be used: {error}") from error
+
+
+def _require_functions(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None and not callable(value):
+            raise InputError(f"`{name}` must be a function, not {type(value).__name__}")
+
+
+def _require_counts(**arguments: int) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, int) or value < 1:
+            raise InputError(f"`{name}` must be a whole number above 0, not {value!r}")
+
+
+def _refuse_ignored(name: str, value: object, **replaced: object) -> None:
+    for other, other_value in replaced.items():
+        if value is not None and other_value is not None:
+            raise InputError(f"`{other}` cannot be combined with `{name}`, which would ignore it")
+
+
+def _require_examples(name: str, data: Any) -> None:
+    if isinstance(data, tuple) and len(data) == 2 and all(hasattr(part, "shape") for part in data):
+        raise InputError(f"{name} is a pair of arrays: wrap them in torch's TensorDataset")
+    if not (isinstance(data, DataLoader) or hasattr(data, "__getitem__")):
+        raise InputError(f"{name} must be a Dataset or a DataLoader, not {type(data).__name__}")
+    if count_examples(data) == 0:
+        raise InputError(f"{name} is empty")

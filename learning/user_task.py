@@ -14,6 +14,7 @@ from dppfl.schemas.errors import DppflError, InputError
 from dppfl.schemas.task import Task
 
 _REQUIRED_METHODS = ("initial_weights", "train")
+_OUR_FRAMES = ("dppfl.", "contextlib", "functools", "importlib.")
 
 
 def load_user_task(reference: str, **offered: Any) -> Task:
@@ -30,7 +31,7 @@ def load_user_task(reference: str, **offered: Any) -> Task:
     task, arguments = getattr(module, name), {}
     if inspect.isclass(task) or (callable(task) and _missing_methods(task)):
         arguments = _arguments_for(task, reference, offered)
-        with _blame(f"{reference} failed to make a task", Path(file)):
+        with blame(f"{reference} failed to make a task"):
             task = task(**arguments)
     if missing := _missing_methods(task):
         raise InputError(
@@ -77,13 +78,13 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"dppfl_task_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with _blame(f"the task file {path} failed to import", path):
+    with blame(f"the task file {path} failed to import"):
         spec.loader.exec_module(module)
     return module
 
 
 @contextmanager
-def _blame(what: str, path: Path) -> Iterator[None]:
+def blame(what: str) -> Iterator[None]:
     """Report a failure of the user's code as bad input, with the frames that are theirs."""
     try:
         yield
@@ -91,7 +92,7 @@ def _blame(what: str, path: Path) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = error.__traceback__
-        while frames and Path(frames.tb_frame.f_code.co_filename).name != path.name:
+        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OUR_FRAMES):
             frames = frames.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames))
         raise InputError(f"{what}:\n{trace.rstrip()}") from error

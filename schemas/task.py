@@ -7,6 +7,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
+from dppfl.schemas.task_settings import PrivacySettings
+
 Weights = dict[str, NDArray[Any]]
 
 
@@ -85,6 +87,18 @@ class DescribesItself(Protocol):
 class SpendsPrivacy(Protocol):
     def privacy_spent(self, context: Context, /) -> tuple[float, float] | None:
         """The client's (epsilon, delta) so far, the update just trained included."""
+
+
+@runtime_checkable
+class TakesPrivacy(Protocol):
+    def use_privacy(self, settings: PrivacySettings, /) -> None:
+        """Train with differential privacy from now on, or raise InputError with the reason."""
+
+
+@runtime_checkable
+class ChecksItself(Protocol):
+    def check(self, client: int, metadata: str | None, /) -> None:
+        """Raise InputError if this client cannot train. `metadata` is the ledger's, if known."""
 
 
 class BudgetSpentError(Exception):

@@ -20,6 +20,8 @@ class MnistSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     epochs: Count | None = None
     batch_size: Count | None = None
     learning_rate: Positive | None = None
+    schedule: Literal["constant", "cosine", "linear"] | None = None
+    bfloat16: bool = False  # The CNN's arithmetic. Quicker only on hardware that has it.
     split: Literal["iid", "dirichlet"] = "iid"
     alpha: Positive = 0.5  # Of the Dirichlet split: the smaller, the more the clients differ.
     validation: Count | None = None  # Training images set aside for all to score on.
@@ -27,6 +29,15 @@ class MnistSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     mirror: Annotated[str, Meta(pattern=r"\Ahttps?://")] = (
         "https://ossci-datasets.s3.amazonaws.com/mnist"
     )
+
+    def __post_init__(self) -> None:
+        if self.training == "gradient" and (self.epochs or self.batch_size):
+            raise ValueError(
+                '`training = "gradient"` is one step on all of a client\'s images, '
+                "so it takes no `epochs` or `batch_size`"
+            )
+        if self.bfloat16 and (self.model, self.training) != ("cnn", "epochs"):
+            raise ValueError('`bfloat16` is for `model = "cnn"` with `training = "epochs"`')
 
 
 class PrivacySettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
