@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,7 @@ def parse_number(text: str, decimal: str) -> float | None:
 
 def category_key(text: str, *, case_sensitive: bool) -> str:
     """The form in which categories are compared: 1, 1.0, 1,00, TRUE and yes are all one."""
+    text = text.removesuffix(".") or text
     folded = fold(text)
     if folded in _TRUTH:
         return str(int(_TRUTH[folded]))
@@ -94,19 +95,28 @@ class Cells:
 
 
 def is_number(text: str) -> bool:
-    return any(parse_number(text.casefold(), mark) is not None for mark in ".,")
+    return any(parse_number(fold(text), mark) is not None for mark in ".,")
+
+
+def unit_of(text: str) -> str:
+    """The "kg" of "59.9 kg"; empty if the text is not a number with a unit."""
+    match = re.fullmatch(r"(.*?\d) ?([^\d\s.,()+-][^\s]{0,11})", fold(text))
+    return match[2] if match and is_number(match[1]) and not is_number(text) else ""
 
 
 def is_date(text: str) -> bool:
     return _DATE.fullmatch(text.casefold()) is not None
 
 
-def numbers(table: Table, name: str) -> NDArray[np.float64]:
+def numbers(table: Table, name: str, unit: str = "") -> NDArray[np.float64]:
     """The column's values, with NaN for the missing ones."""
     if table[name].dtype.kind in "iuf":
         values = table[name].to_numpy(np.float64)
     else:
         cells = Cells.of(table, name, quantity=True)
+        if unit:
+            bare = [fold(text).removesuffix(unit).rstrip() for text in cells.texts]
+            cells = replace(cells, texts=bare)
         values = cells.spread(_parse_numbers(cells), math.nan)
     if codes := [parse_number(fold(str(code)), ".") for code in table.layout.settings.missing]:
         values = np.where(np.isin(values, np.array(codes, dtype=float)), np.nan, values)
@@ -125,7 +135,7 @@ def _parse_numbers(cells: Cells) -> list[float]:
         if plain.fullmatch(text):
             values.append(float(text.replace(",", ".")))
             continue
-        readings = [parse_number(text.casefold(), mark) for mark in decimal or ".,"]
+        readings = [parse_number(fold(text), mark) for mark in decimal or ".,"]
         found = [reading for reading in readings if reading is not None]
         if not found:
             raise cells.error(

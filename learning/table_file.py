@@ -39,12 +39,12 @@ _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|average|mean)\b", re.IGNORECASE)
 
 
 def fold(text: str) -> str:
-    """The form in which names are compared: letter case and spacing do not count."""
-    return tidy(text).casefold()
+    """The form in which names are compared: letter case, width and spacing do not count."""
+    return tidy(unicodedata.normalize("NFKC", text)).casefold()
 
 
 def tidy(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    return " ".join(unicodedata.normalize("NFC", text).replace("\0", " ").split())
 
 
 def quoted(names: Collection[str], limit: int = 12) -> str:
@@ -91,6 +91,22 @@ class Layout:
             )
         frame.index += self.header_row + 1
         return frame
+
+    def refuse_short_rows(self, suspects: list[int], width: int) -> None:
+        """pandas pads a short row at its end, though the lost cell may be any of them."""
+        if not suspects:
+            return
+        wanted = set(suspects)
+        with self._body() as file:
+            records = csv.reader(file, delimiter=self.separator, skipinitialspace=True)
+            for row, record in zip(
+                range(self.header_row + 1, suspects[-1] + 1), records, strict=False
+            ):
+                if len(record) < width and row in wanted:
+                    raise InputError(
+                        f"{self.path}, row {row}: the header has {width} cells, and this row "
+                        f"only {len(record)}. A missing value needs an empty cell."
+                    )
 
     def _parse(self, file: TextIO, **options: Any) -> Any:
         return pd.read_csv(
@@ -166,6 +182,9 @@ def read_table(
     """Read the table whose header has some of the `expected` names."""
     layout, sample = _find_layout(Path(path), settings, expected)
     places = _places(layout)
+    no_rows = InputError(f"{path} has a header, but no rows of data.")
+    if not sample:
+        raise no_rows
     numbers = _plain_number_columns(layout, sample) - {places.get(fold(label))}
     frame = layout.read(numbers)
     if mixed := [place for place in sorted(numbers) if frame[place].dtype.kind not in "iuf"]:
@@ -173,9 +192,11 @@ def read_table(
     frame = _data_rows(layout, frame)
     for place in range(max(places.values()) + 1, len(layout.header)):
         if (filled := _filled(frame[place])).any():
-            raise layout.too_many_cells(frame.index[filled.argmax()])
+            raise layout.too_many_cells(frame.index[int(filled.argmax())])
     if frame.empty:
-        raise InputError(f"{path} has a header, but no rows of data.")
+        raise no_rows
+    last = max(places.values())
+    layout.refuse_short_rows(frame.index[~_filled(frame[last])].tolist(), last + 1)
     return Table(layout, frame, places)
 
 
@@ -213,7 +234,7 @@ def _find_layout(
 ) -> tuple[Layout, list[list[str]]]:
     """Choose the separator and the row that give the expected names. Also return sample rows."""
     wanted = set(map(fold, expected))
-    candidates = []
+    candidates: list[tuple[int, int, int, str, list[str]]] = []
     for separator in settings.separator or _SEPARATORS:
         with _opened(path, settings) as file:
             try:
@@ -287,10 +308,12 @@ def _filled(column: "pd.Series[Any]") -> NDArray[np.bool_]:
 
 
 def _data_rows(layout: Layout, frame: pd.DataFrame) -> pd.DataFrame:
-    """Leave out empty rows, comments, repeated headers, and the totals and notes at the foot."""
+    """Leave out empty rows, repeated headers, and the totals and notes at the foot."""
     # Each test narrows the rows column by column, so that few cells are looked at.
     empty = repeated = np.arange(len(frame))
-    for place in sorted(frame.columns, key=lambda place: frame[place].dtype.kind not in "iuf"):
+    for place in sorted(
+        range(frame.shape[1]), key=lambda place: frame[place].dtype.kind not in "iuf"
+    ):
         cells, name = frame[place], fold(layout.header[place])
         empty = empty[~_filled(cells.iloc[empty])]
         if cells.dtype.kind in "iuf":

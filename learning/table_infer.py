@@ -3,16 +3,26 @@
 import re
 from collections import Counter
 from collections.abc import Collection
+from difflib import get_close_matches
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dppfl.learning.table_cells import Cells, category_key, days, is_date, is_number, numbers
+from dppfl.learning.table_cells import (
+    Cells,
+    category_key,
+    days,
+    is_date,
+    is_number,
+    numbers,
+    unit_of,
+)
 from dppfl.learning.table_file import Table, fold
 from dppfl.learning.table_schema import FEWEST_SPARE, Category, Classes, Date, Quantity, Schema
 from dppfl.schemas.errors import InputError
+from dppfl.schemas.limits import MAX_METADATA_CHARACTERS
 from dppfl.schemas.table_settings import TableSettings
 
 MIN_PUBLISHED_ROWS = 5  # No category or statistic is published that rests on fewer rows.
@@ -38,6 +48,25 @@ def is_classification(table: Table, label: str, settings: TableSettings) -> bool
     repeat = 3 * len(distinct) <= len(values)
     whole = bool((distinct == distinct.round()).all())
     return len(distinct) <= 2 or (whole and repeat and len(distinct) <= MAX_NUMBERED_CLASSES)
+
+
+def refuse_misspelt_classes(table: Table, label: str, settings: TableSettings) -> None:
+    """A slip in one row would otherwise become a class of its own."""
+    counts, spellings = _count_keys(Cells.of(table, label), settings)
+    if settings.classes or len(counts) > MAX_CLASSES:
+        return
+    common = [key for key, count in counts.items() if count >= 10]
+    for key, count in counts.items():
+        if (
+            count == 1
+            and not re.search(r"\d", key)
+            and (close := get_close_matches(key, common, 1, 0.8))
+        ):
+            raise InputError(
+                f"{table.layout.path}: the label {label!r} is {spellings[key]!r} in only one row. "
+                f"Correct it if it means {spellings[close[0]]!r}, or else list all the classes "
+                "in table.classes."
+            )
 
 
 def row_counters(table: Table) -> set[str]:
@@ -85,6 +114,8 @@ def infer_schema(
         case_sensitive=settings.case_sensitive,
         hidden=settings.hidden if settings.model == "mlp" else 0,
     )
+    if len(schema.to_text()) > MAX_METADATA_CHARACTERS:
+        raise InputError("The table's schema is too large. Leave columns out with table.ignore.")
     return schema, left_out
 
 
@@ -112,13 +143,24 @@ def _column(
         kind = "number"
     else:
         kind = _kind_of(Cells.of(table, name, quantity=True))
-    if kind == "category":
+    unit = ""
+    if chosen != "categorical" and table[name].dtype.kind not in "iuf" and kind != "date":
+        unit = _common_unit(Cells.of(table, name, quantity=True), chosen=bool(chosen))
+    if kind == "category" and not unit:
         return _category(Cells.of(table, name), settings, chosen=bool(chosen))
 
-    values = days(table, name) if kind == "date" else numbers(table, name)
+    values = days(table, name) if kind == "date" else numbers(table, name, unit)
     if (scaling := _scaling(values)) is None:
         return f"under {MIN_PUBLISHED_ROWS} values in the validation rows"
-    return (Date if kind == "date" else Quantity)(name, *scaling)
+    return (Date if kind == "date" else Quantity)(name, *scaling, unit)
+
+
+def _common_unit(cells: Cells, *, chosen: bool) -> str:
+    """A few values such as "36 months" and "60 months" do better as categories."""
+    texts = cells.texts[:2000]
+    units = Counter(filter(None, map(unit_of, texts)))
+    unit, count = units.most_common(1)[0] if units else ("", 0)
+    return unit if count >= (1 if chosen else max(8, 0.6 * len(texts))) else ""
 
 
 def _kind_of(cells: Cells) -> Literal["number", "date", "category"]:

@@ -15,7 +15,8 @@ Matrix = NDArray[np.float32]
 
 _MOMENTUM = 0.9
 _MAX_GRADIENT_NORM = 1.0
-_MIN_STEPS = 20  # A round of a client with few rows still gets somewhere.
+_MIN_STEPS = 40  # A round of a client with few rows still gets somewhere.
+_PRIOR_PRECISION = 3.0
 _BLOCK_CELLS = 1_000_000
 
 
@@ -84,6 +85,10 @@ def train(
     batch_size = settings.batch_size or min(256, max(32, len(rows) // 100))
     batches = -(-len(rows) // batch_size)
     epochs = settings.epochs or max(2, -(-_MIN_STEPS // batches))
+    # As with a fixed prior, the decay matters less the more rows the federation has.
+    decay = settings.weight_decay
+    if decay is None:
+        decay = min(0.1, _PRIOR_PRECISION / (len(rows) * context.clients))
     progress = min(1.0, context.committed / context.rounds)
     rate = settings.learning_rate * (1 - 0.9 * progress)
     # The pull towards the global model is solved for, not stepped, so it is stable for any mu.
@@ -99,7 +104,7 @@ def train(
             clip = _MAX_GRADIENT_NORM / max(norm, _MAX_GRADIENT_NORM)
             for name, tensor in weights.items():
                 velocity[name] *= _MOMENTUM
-                velocity[name] += clip * slopes[name] + settings.weight_decay * tensor
+                velocity[name] += clip * slopes[name] + decay * tensor
                 tensor -= rate * velocity[name]
                 if pull:
                     tensor -= pull / (1 + pull) * (tensor - start[name])

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import msgspec
 import numpy as np
@@ -24,13 +24,14 @@ FEWEST_SPARE = 8
 _Scale = Annotated[float, Meta(gt=0)]
 
 
-class Quantity(Struct, frozen=True, tag="number", tag_field="kind"):
+class Quantity(Struct, frozen=True, omit_defaults=True, tag="number", tag_field="kind"):
     name: str
     mean: float
     scale: _Scale
+    unit: str = ""  # If the cells carry one, as in "59.9 kg". Any other unit is refused.
 
     def read(self, table: Table) -> NDArray[np.float64]:
-        return (numbers(table, self.name) - self.mean) / self.scale
+        return (numbers(table, self.name, self.unit) - self.mean) / self.scale
 
 
 class Date(Quantity, frozen=True, tag="date"):

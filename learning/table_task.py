@@ -11,10 +11,14 @@ from dppfl.learning import table_model
 from dppfl.learning.splits import iid_split
 from dppfl.learning.table_cells import Cells, category_key, numbers
 from dppfl.learning.table_file import Table, fold, quoted, read_table
-from dppfl.learning.table_infer import infer_schema, is_classification, row_counters
+from dppfl.learning.table_infer import (
+    infer_schema,
+    is_classification,
+    refuse_misspelt_classes,
+    row_counters,
+)
 from dppfl.learning.table_schema import Classes, Rows, Schema
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.limits import MAX_METADATA_CHARACTERS
 from dppfl.schemas.table_settings import TableSettings
 from dppfl.schemas.task import Context, Weights
 from dppfl.schemas.task_settings import TaskSettings
@@ -56,7 +60,9 @@ class TableTask:
     def describe(self) -> str:
         schema = self.schema
         model = "A small neural network" if schema.hidden else "A linear model"
-        kind = f"{schema.outputs} classes" if isinstance(schema.label, Classes) else "scored by R²"
+        kind = "a quantity, scored by R²"
+        if isinstance(schema.label, Classes):
+            kind = f"classes {quoted(schema.label.values, limit=5)}"
         rows = [f"{len(self.validation):,} validation rows"] if self.validation else []
         if self.client_rows:
             rows.insert(0, f"{sum(map(len, self.client_rows.values())):,} training rows")
@@ -75,37 +81,36 @@ def load_table_task(
 ) -> TableTask:
     """Without `client`, `csv` is split for a trial. With it, `csv` is that client's own."""
     schema = Schema.from_text(metadata, "This federation") if metadata else None
-    options = schema.reading(settings.table) if schema else settings.table
     if client is not None and schema is None:
         raise InputError("This federation was not set up for a table, so `csv` cannot be used.")
-    if settings.csv is None and client is not None:
+    if client is not None and settings.csv is None:
         raise InputError("This client has no table. Set `csv` to its own file.")
+    options = schema.reading(settings.table) if schema else settings.table
     label = _label(settings.label, schema)
-    notes: list[str] = []
+    expected = [label, *(schema.features if schema else ())]
+    paths = (settings.csv, options.validation, options.holdout if client is None else None)
+    tables = [
+        None if path is None else read_table(path, options, expected=expected, label=label)
+        for path in paths
+    ]
+    for table in filter(None, tables):
+        table.require(expected, "the federation's schema")
 
-    def read(path: str | None) -> Table | None:
-        expected = [label, *(schema.features if schema else ())]
-        if path is None:
-            return None
-        table = read_table(path, options, expected=expected, label=label)
-        table.require([label], "`label`")
-        return table
-
-    training, validation = read(settings.csv), read(options.validation)
-    holdout = read(options.holdout) if client is None else None
-    source = validation or training
-    if schema is None and source is None:
+    counters: set[str] = set()
+    if schema:
+        classification = isinstance(schema.label, Classes)
+    elif source := tables[1] or tables[0]:
+        counters = row_counters(source)
+        if classification := is_classification(source, label, options):
+            refuse_misspelt_classes(source, label, options)
+    else:
         raise InputError(
             "`label` needs a table: `csv` for a trial, or table.validation for a deployment."
         )
-    counters = row_counters(source) if source and not schema else set()
-    if schema:
-        classification = isinstance(schema.label, Classes)
-    else:
-        classification = source is not None and is_classification(source, label, options)
+    notes: list[str] = []
     training, validation, holdout = (
-        table and _labelled(table, label, classification, notes)
-        for table in (training, validation, holdout)
+        None if table is None else _labelled(table, label, classification, notes)
+        for table in tables
     )
 
     random = np.random.default_rng(seed)
@@ -119,8 +124,6 @@ def load_table_task(
             validation, label, options, classification=classification, counters=counters
         )
         notes += _left_out_notes(left_out)
-        if len(schema.to_text()) > MAX_METADATA_CHARACTERS:
-            raise InputError("The table's schema is too large. Leave columns out by table.ignore.")
 
     client_rows = {}
     if training is not None and client is not None:
@@ -159,7 +162,7 @@ def _labelled(table: Table, label: str, classification: bool, notes: list[str]) 
         raise InputError(f"{table.layout.path} has no row with a value for the label {label!r}.")
     if present.all():
         return table
-    notes.append(f"rows left out for want of a label: {(~present).sum():,}")
+    notes.append(f"left out {(~present).sum():,} of {len(table):,} rows (no label)")
     return table.take(present)
 
 

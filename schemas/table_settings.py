@@ -34,4 +34,4 @@ class TableSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     epochs: _Count | None = None
     batch_size: _Count | None = None
     learning_rate: Annotated[float, Meta(gt=0, le=100)] = 0.1
-    weight_decay: Annotated[float, Meta(ge=0, le=1)] = 1e-4
+    weight_decay: Annotated[float, Meta(ge=0, le=1)] | None = None

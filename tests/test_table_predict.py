@@ -1,0 +1,111 @@
+"""`dppfl predict`."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from safetensors.numpy import save_file
+from table_fixtures import clinic, load, plain_average, save
+
+from dppfl.commands.predict import command
+from dppfl.learning import table_file
+from dppfl.schemas.errors import InputError
+
+
+def trained(folder, frame, label="outcome", **table):
+    task = load(save(frame, folder / "train.csv"), label, **table)
+    save_file(plain_average([task] * 4), folder / "model.safetensors", {"dppfl": task.metadata()})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("run"), clinic(rows=600), missing=(-999,))
+
+
+def predict(*arguments):
+    return CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
+
+
+def as_text(source, **options):
+    return pd.read_csv(source, dtype=str, keep_default_na=False, **options)
+
+
+def output(result, **options):
+    return as_text(io.BytesIO(result.stdout_bytes), **options)
+
+
+def test_adds_predictions_to_the_rows_as_they_were_written(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(table_file, "_CHUNK_CELLS", 50)
+    new = clinic(seed=0).iloc[:, ::-1]
+    file = save(new.drop(columns="outcome"), tmp_path / "new.csv")
+    given = as_text(file)
+    file.write_bytes(b"Ward 3\n" + file.read_bytes().replace(b"\n", b"\n" * 20, 3))
+    result = output(predict(run, file))
+    assert list(result)[-3:] == ["prediction", "probability_ill", "probability_well"]
+    assert result.iloc[:, :-3].equals(given)  # The identifiers keep their leading zeros.
+    assert (result["prediction"] == new["outcome"]).mean() > 0.95
+    assert (
+        (result["probability_ill"].astype(float) > 0.5) == (result["prediction"] == "ill")
+    ).all()
+
+
+def test_one_row_gets_the_same_answer_as_among_many(run, tmp_path):
+    new = clinic(seed=1)
+    many = predict(run / "model.safetensors", save(new, tmp_path / "many.csv"))
+    row = new["weight"].isna().idxmax()
+    one = predict(run, save(new.loc[[row]], tmp_path / "one.csv", na_rep="-999"))
+    assert float(output(one)["probability_ill"][0]) == pytest.approx(
+        float(output(many)["probability_ill"][row]), abs=2e-6
+    )
+    accuracy = (output(many)["prediction"] == new["outcome"]).mean()
+    assert f"Accuracy on the 200 rows that have a label: {accuracy:.4f}" in many.stderr
+
+
+def test_a_quantity_comes_back_in_its_own_unit_and_the_files_format(tmp_path):
+    frame = clinic(rows=600).assign(dose=lambda frame: 500 + frame["age"] / 10)
+    trained(tmp_path, frame, "dose")
+    predict(
+        tmp_path, save(frame, tmp_path / "n.csv", sep=";", decimal=","), "--out", tmp_path / "o.csv"
+    )
+    result = pd.read_csv(tmp_path / "o.csv", sep=";", decimal=",")
+    assert np.abs(result["prediction"] - frame["dose"]).mean() < 0.2
+
+
+def test_names_and_cells_stay_text_in_a_spreadsheet(tmp_path):
+    frame = clinic().replace({"outcome": {"ill": "=1+1"}})
+    trained(tmp_path, frame)
+    new = frame.assign(**{"@sum(a1)": "-2+3", "note": "a\r=b", "change": "-5%"})
+    result = output(predict(tmp_path, save(new, tmp_path / "new.csv", quoting=1)))
+    assert set(result["prediction"]) == {"'=1+1", "well"}
+    assert result.loc[0, ["'@sum(a1)", "note", "change"]].tolist() == ["'-2+3", "a\r=b", "-5%"]
+    assert (result["cost"].astype(float) == frame["cost"]).all()
+
+
+def test_its_own_output_can_be_its_input(run, tmp_path):
+    predict(run, save(clinic(), tmp_path / "new.csv"), "--out", tmp_path / "out.csv")
+    result = output(predict(run, tmp_path / "out.csv"))
+    assert result["prediction"].equals(result["new_prediction"])
+
+
+def test_bad_input_is_refused_and_nothing_is_overwritten(run, tmp_path):
+    new = save(clinic(), tmp_path / "new.csv")
+    before = new.read_bytes()
+    save_file({"w": np.zeros(1)}, tmp_path / "other.safetensors")
+    save_file({"w": np.zeros(1)}, tmp_path / "cut.safetensors", {"dppfl": load(new).metadata()})
+    for arguments, message in [
+        ((run, new, "--out", new), "exists already"),
+        ((run, new, "--out", tmp_path / "no" / "out.csv"), "Cannot write"),
+        ((tmp_path, new), "model.safetensors is missing"),
+        ((new, run), "is not a model file"),
+        ((tmp_path / "other.safetensors", new), "not set up for a table"),
+        ((tmp_path / "cut.safetensors", new), "do not fit"),
+        ((run, save(clinic().drop(columns="age"), tmp_path / "a.csv")), "no column 'age'"),
+        ((run, save(clinic().assign(seen="1/2/2024"), tmp_path / "b.csv")), "--day-first"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            predict(*arguments)
+    assert new.read_bytes() == before
+    assert len(output(predict(run, tmp_path / "b.csv", "--day-first"))) == 200
