@@ -1,0 +1,170 @@
+"""What the four agents share: an input and the time go in, effects and a deadline come out.
+
+An agent never acts on a transition. It keeps what it has learnt of the current round, and after
+each input does whatever the ledger's state and that knowledge call for. So a restart needs no
+code of its own: the agent is given the state, and then the round's events again.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from dppfl.protocol.chain import Chain
+from dppfl.protocol.model import Model
+from dppfl.protocol.state import State
+from dppfl.protocol.vectors import ForEach, VectorStore
+from dppfl.schemas.envelope import Event, Signer
+from dppfl.schemas.events import Heartbeat, Payload
+from dppfl.schemas.primitives import VectorRef
+
+Entropy = Callable[[int], bytes]
+
+
+class Now(NamedTuple):
+    seconds: float  # Monotonic. Deadlines are on this clock.
+    unix_ms: int  # Only stamped on events.
+
+
+class Workspace(Protocol):
+    """What a job may touch."""
+
+    @property
+    def vectors(self) -> VectorStore: ...
+
+    @property
+    def each(self) -> ForEach: ...
+
+    def model(self, state: State) -> Model:
+        """The model that the state's round starts from."""
+
+
+@dataclass(frozen=True, repr=False)
+class Job(ABC):
+    """Work too slow for an agent's step. Its repr is blank, since it may hold secrets."""
+
+    state: State
+    calls_task: ClassVar[bool] = False  # Users' code is called by one job at a time.
+
+    def needs(self) -> tuple[VectorRef, ...]:
+        """The job starts once each of these has arrived, or has proved corrupt."""
+        return ()
+
+    @abstractmethod
+    def run(self, workspace: Workspace) -> Any: ...
+
+
+@dataclass(frozen=True, repr=False)
+class Done:
+    job: Job
+    result: Any
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A decision that the committer's own ledger holds, and the bus may not yet."""
+
+    height: int
+    decision: bytes
+
+
+Input = Chain | Event[Any] | Done | Recorded | None  # None: a deadline has come.
+
+
+@dataclass(frozen=True)
+class Publish:
+    """Send the event on its topic, followed by the chunks of any vector that it brings."""
+
+    event: Event[Payload]
+
+
+@dataclass(frozen=True)
+class Submit:
+    decision: Event[Payload]
+
+
+@dataclass(frozen=True, repr=False)
+class Remember:
+    """Replace the agent's private memory on disk."""
+
+    memory: bytes
+
+
+@dataclass(frozen=True)
+class Note:
+    """A line for the agent's own log."""
+
+    message: str
+    fields: dict[str, object] = field(default_factory=dict)
+
+
+# A driver completes an agent's Publish, Submit and Remember effects in order. Heartbeats overtake.
+Effect = Publish | Submit | Remember | Job | Note
+
+
+class Agent(ABC):
+    listens_to: ClassVar[tuple[type[Payload], ...]] = ()
+
+    def __init__(self, signer: Signer, chain: Chain) -> None:
+        self.name = signer.name
+        self.state = chain.state
+        self.deadline = math.inf
+        self._signer = signer
+        self._now = Now(0.0, 0)
+        self._effects: list[Effect] = []
+        self._round = 0
+        self._next_heartbeat = -math.inf
+
+    def step(self, given: Input, now: Now) -> list[Effect]:
+        """Take one input. The first must be the chain, caught up with the ledger."""
+        self._now, self.deadline = now, math.inf
+        if isinstance(given, Chain):
+            self.state = given.state
+            if self._round != self.state.round.number:
+                self._round = self.state.round.number
+                self._next_heartbeat = -math.inf
+                self._begin_round()
+            self._ledger_moved(given)
+        elif isinstance(given, Done):
+            if given.job.state.round.number == self._round:
+                self._finish(given.job, given.result)
+        elif given is not None:
+            self._receive(given)
+        if self.state.standing.ending is None:
+            self._advance()
+        effects, self._effects = self._effects, []
+        return effects
+
+    @abstractmethod
+    def _begin_round(self) -> None:
+        """Forget the last round."""
+
+    @abstractmethod
+    def _advance(self) -> None:
+        """Do what is due, and name any deadline with `_wake_at`."""
+
+    def _ledger_moved(self, chain: Chain) -> None:
+        return
+
+    def _receive(self, given: Event[Any] | Recorded) -> None:
+        return
+
+    def _finish(self, job: Job, result: Any) -> None:
+        return
+
+    def _sign(self, payload: Payload, wave: int | None = None) -> Event[Any]:
+        wave = self.state.round.wave if wave is None else wave
+        return self._signer.sign(payload, round=self._round, wave=wave, sent_ms=self._now.unix_ms)
+
+    def _publish(self, payload: Payload, wave: int | None = None) -> None:
+        self._effects.append(Publish(self._sign(payload, wave)))
+
+    def _wake_at(self, seconds: float) -> None:
+        self.deadline = min(self.deadline, seconds)
+
+    def _keep_beating(self) -> None:
+        if self._now.seconds >= self._next_heartbeat:
+            self._publish(Heartbeat())
+            self._next_heartbeat = self._now.seconds + self.state.standing.deadlines.heartbeat
+        self._wake_at(self._next_heartbeat)

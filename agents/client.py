@@ -1,0 +1,126 @@
+"""A client: trains, escrows its mask's seeds, and uploads one masked share of its group's sum."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from dppfl.agents.base import Agent, Entropy, Job, Note
+from dppfl.agents.jobs import MaskUpdate
+from dppfl.agents.task_jobs import SatOut, Train, Trained, context_for
+from dppfl.protocol.chain import Chain
+from dppfl.protocol.masks import MaskScope
+from dppfl.protocol.model import Model
+from dppfl.protocol.shares import SEED_BYTES, Wave, share_seeds
+from dppfl.protocol.state import Stage
+from dppfl.schemas.envelope import Signer
+from dppfl.schemas.events import Announcement, Decline, Ready, Upload
+from dppfl.schemas.task import Task
+
+
+@dataclass(frozen=True, repr=False)
+class _Attempt:
+    """One update and the secrets that cover it. They live in memory alone, and die together."""
+
+    announcement: bytes
+    local: Model
+    round_key: X25519PrivateKey
+    mask_seeds: tuple[bytes, ...]
+
+
+class Client(Agent):
+    def __init__(
+        self,
+        signer: Signer,
+        chain: Chain,
+        task: Task,
+        entropy: Entropy,
+        willingness: Mapping[str, int] | None = None,
+        private_folder: object = None,  # Only handed on to the task.
+    ) -> None:
+        super().__init__(signer, chain)
+        self._task, self._entropy, self._private_folder = task, entropy, private_folder
+        self._willingness = dict(willingness or {})
+
+    def _begin_round(self) -> None:
+        self._training_begun = False
+        self._sitting_out = False
+        self._attempt: _Attempt | None = None
+        self._uploaded_wave = -1
+
+    def _advance(self) -> None:
+        party = self.state.roster.parties.get(self.name)
+        if party is None or party.revoked or party.first_round > self._round or self._sitting_out:
+            return
+        stage = self.state.round.stage
+        if stage is Stage.OPENING:
+            if self._round == 1:  # The first round waits to hear who has started.
+                self._keep_beating()
+        elif stage is Stage.READY:
+            self._keep_beating()
+            if not self._training_begun:
+                self._training_begun = True
+                context = context_for(self.state, self.name, self._private_folder)
+                self._effects.append(Train(self.state, self._task, context))
+        elif stage is Stage.UPLOAD and (attempt := self._grouped_attempt()):
+            self._keep_beating()
+            if self._uploaded_wave < self.state.round.wave:
+                self._uploaded_wave = self.state.round.wave
+                self._mask(attempt)
+        else:
+            self._attempt = None
+
+    def _grouped_attempt(self) -> _Attempt | None:
+        """The secrets held, if this wave's group names the announcement that they belong to."""
+        if self._attempt is None or self.name not in self.state.group_of:
+            return None
+        named = self.state.round.entrants[self.name].announcement
+        return self._attempt if named == self._attempt.announcement else None
+
+    def _finish(self, job: Job, result: Any) -> None:
+        if isinstance(result, SatOut):
+            self._sitting_out = True
+            fields = {"round": self._round, "reason": str(result.reason), "detail": result.detail}
+            self._effects.append(Note("sitting the round out", dict(fields)))
+            self._publish(Decline(result.reason), wave=0)
+        elif isinstance(result, Trained):
+            if self.state.round.stage is Stage.READY:
+                self._announce(result)
+        elif self._attempt and job.state.round.wave == self.state.round.wave:
+            self._publish(Upload(self._attempt.announcement, result))
+
+    def _announce(self, trained: Trained) -> None:
+        state = self.state
+        scope = MaskScope(state.charter.federation, self._round, self.name)
+        seeds = [self._entropy(SEED_BYTES) for _ in state.committee.holder_sets]
+        round_key = X25519PrivateKey.from_private_bytes(self._entropy(SEED_BYTES))
+        seed_hashes = tuple(scope.seed_hash(index, seed) for index, seed in enumerate(seeds))
+        announcement = self._sign(
+            Announcement(
+                model=state.model_digest,
+                commitment=scope.commitment(seed_hashes),
+                round_key=round_key.public_key().public_bytes_raw(),
+                accuracy=trained.accuracy,
+                willingness=self._willingness,
+                samples=trained.samples,
+                privacy_spent=trained.privacy_spent,
+            )
+        )
+        mask_seeds = tuple(scope.stream_seed(index, seed) for index, seed in enumerate(seeds))
+        self._attempt = _Attempt(announcement.digest, trained.local, round_key, mask_seeds)
+        envelopes = scope.envelopes(state.committee, seeds, state.round.member_keys)
+        self._publish(Ready(announcement.raw, seed_hashes, envelopes))
+
+    def _mask(self, attempt: _Attempt) -> None:
+        # The contract, which this client's own view runs, has checked the mates' signatures.
+        state = self.state
+        mates = {
+            name: state.round.entrants[name].round_key
+            for name in state.group_of[self.name]
+            if name != self.name
+        }
+        wave = Wave(state.charter.federation, self._round, state.round.wave, state.model_digest)
+        received, given = share_seeds(wave, self.name, attempt.round_key, mates)
+        added = (*attempt.mask_seeds, *received)
+        self._effects.append(MaskUpdate(state, self.name, attempt.local, added, tuple(given)))

@@ -1,0 +1,131 @@
+"""The agents' vector work, which a driver runs off the event loop."""
+
+from dataclasses import dataclass
+
+from dppfl.agents.base import Job, Workspace
+from dppfl.protocol.aggregation import NonzeroCheckError, Pool, aggregate
+from dppfl.protocol.masks import write_mask_sum
+from dppfl.protocol.model import Model
+from dppfl.protocol.state import State
+from dppfl.protocol.update import write_upload
+from dppfl.protocol.vectors import CorruptVectorError, VectorWriter, write_whole
+from dppfl.schemas.envelope import Event
+from dppfl.schemas.events import MaskSum, Upload
+from dppfl.schemas.primitives import VectorRef
+
+
+@dataclass(frozen=True, repr=False)
+class MaskUpdate(Job):
+    client: str
+    local: Model
+    added: tuple[bytes, ...]
+    subtracted: tuple[bytes, ...]
+
+    def run(self, workspace: Workspace) -> VectorRef:
+        state = self.state
+        return write_upload(
+            workspace.vectors.create(state.round.number, self.client, state.vector_bytes),
+            local=self.local,
+            base=workspace.model(state),
+            encoding=state.encoding,
+            weight=state.round.entrants[self.client].weight,
+            added=self.added,
+            subtracted=self.subtracted,
+            each=workspace.each,
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class CheckVector(Job):
+    """Whether the vector that an event brings matches its digests and lies in the field."""
+
+    event: Event[Upload] | Event[MaskSum]
+
+    def needs(self) -> tuple[VectorRef, ...]:
+        return (self.event.payload.vector,)
+
+    def run(self, workspace: Workspace) -> bool:
+        vector, field = self.event.payload.vector, self.state.encoding.field
+
+        def check_chunk(index: int) -> None:
+            if not field.holds(workspace.vectors.read(vector, index).view(field.word)):
+                raise CorruptVectorError(vector)
+
+        try:
+            workspace.each(check_chunk, vector.chunks)
+        except CorruptVectorError:
+            return False
+        return True
+
+
+@dataclass(frozen=True, repr=False)
+class AwaitVector(Job):
+    """Ends as soon as an upload has arrived: from then on, its sender's silence does not matter."""
+
+    event: Event[Upload]
+
+    def needs(self) -> tuple[VectorRef, ...]:
+        return (self.event.payload.vector,)
+
+    def run(self, workspace: Workspace) -> None:
+        return
+
+
+@dataclass(frozen=True, repr=False)
+class SumMasks(Job):
+    member: str
+    pool: int
+    holder_set: int
+    publish: bool
+    seeds: tuple[bytes, ...]
+
+    def run(self, workspace: Workspace) -> VectorRef:
+        state = self.state
+        create = workspace.vectors.create if self.publish else VectorWriter
+        writer = create(state.round.number, self.member, state.vector_bytes)
+        field = state.encoding.field
+        return write_mask_sum(writer, state.layout, field, self.seeds, workspace.each)
+
+
+@dataclass(frozen=True, repr=False)
+class Unmasked:
+    sums: tuple[VectorRef, ...]
+    model: Model
+    model_ref: VectorRef
+    moments_ref: VectorRef | None
+
+
+def vectors_for(state: State, pools: tuple[Pool, ...]) -> tuple[VectorRef, ...]:
+    carried = (ref for ref in (state.standing.model, state.standing.moments) if ref)
+    return (*carried, *(ref for pool in pools for ref in pool.vectors))
+
+
+@dataclass(frozen=True, repr=False)
+class Unmask(Job):
+    committer: str
+    pools: tuple[Pool, ...]
+    accepted: tuple[bool, ...]
+
+    def needs(self) -> tuple[VectorRef, ...]:
+        return vectors_for(self.state, self.pools)
+
+    def run(self, workspace: Workspace) -> Unmasked | None:
+        """None if the zero coordinates are wrong."""
+        state, store, each = self.state, workspace.vectors, workspace.each
+        base = workspace.model(state)
+        try:
+            result = aggregate(
+                state, self.pools, self.accepted, base, store, owner=self.committer, each=each
+            )
+        except NonzeroCheckError:
+            return None
+        model_ref, moments_ref = (
+            None
+            if data is None
+            else write_whole(
+                store.create(state.round.number, self.committer, data.nbytes), data, each
+            )
+            for data in (result.model.data, result.moments)
+        )
+        assert model_ref is not None
+        return Unmasked(result.sums, result.model, model_ref, moments_ref)

@@ -1,0 +1,181 @@
+"""A member of the recovery committee: holds seeds in escrow, and sums masks for one seal."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from dppfl.agents.base import Agent, Entropy, Job, Recorded, Remember
+from dppfl.agents.jobs import SumMasks
+from dppfl.protocol import statements
+from dppfl.protocol.chain import Chain
+from dppfl.protocol.closing_rules import pieces_of
+from dppfl.protocol.masks import BadEscrowError, MaskScope
+from dppfl.protocol.shares import SEED_BYTES
+from dppfl.protocol.state import Stage
+from dppfl.protocol.statements import Verifier
+from dppfl.schemas.envelope import Event, Signer, pack, unpack
+from dppfl.schemas.events import Decline, MaskSum, MemberKey, Ready, Receipts, SumRequest
+from dppfl.schemas.primitives import Frozen
+from dppfl.schemas.reasons import DropReason
+
+MOST_ANNOUNCEMENTS = 4  # From one client in one round. Each restart makes another.
+
+Duty = tuple[int, int, bool]  # A pool, a holder set, and whether to publish.
+
+
+class Memory(Frozen, frozen=True):
+    """All that a member keeps on disk."""
+
+    format: int
+    round: int
+    round_key: bytes
+    seal: bytes | None
+
+
+class Member(Agent):
+    listens_to = (Ready, Decline, SumRequest)
+
+    def __init__(
+        self, signer: Signer, chain: Chain, verifier: Verifier, entropy: Entropy, memory: bytes
+    ) -> None:
+        super().__init__(signer, chain)
+        self._verifier, self._entropy = verifier, entropy
+        self._memory = unpack(memory, Memory) if memory else None
+
+    def _begin_round(self) -> None:
+        if self._memory and self._memory.round < self._round:
+            self._remember(None)
+        self._round_key: X25519PrivateKey | None = None
+        self._seeds: dict[bytes, dict[int, bytes]] = {}  # By announcement, then by holder set.
+        self._announcements: Counter[str] = Counter()
+        self._answered: set[str] = set()
+        self._acknowledged: list[bytes] = []
+        self._complaints: dict[str, DropReason] = {}
+        self._receipts_due = math.inf
+        self._key_announced = False
+        self._lacking: set[bytes] | None = None
+        self._requested: list[Duty] = []
+        self._begun: set[Duty] = set()
+
+    def _remember(self, memory: Memory | None) -> None:
+        self._memory = memory
+        self._effects.append(Remember(pack(memory) if memory else b""))
+
+    def _key(self) -> X25519PrivateKey | None:
+        if self._round_key is None and self._memory and self._memory.round == self._round:
+            self._round_key = X25519PrivateKey.from_private_bytes(self._memory.round_key)
+        return self._round_key
+
+    def _ledger_moved(self, chain: Chain) -> None:
+        now, key = self.state.round, self._key()
+        listed = key and now.member_keys.get(self.name) == key.public_key().public_bytes_raw()
+        self._is_in = bool(listed) and (now.stage is Stage.READY or self.name in now.members)
+
+    def _advance(self) -> None:
+        stage = self.state.round.stage
+        if stage is Stage.OPENING:
+            self._announce_key()
+        elif self._is_in:
+            self._keep_beating()
+            if stage is Stage.READY:
+                self._send_receipts()
+            elif stage is Stage.SEALED:
+                self._answer_seal()
+
+    def _announce_key(self) -> None:
+        if self._memory is None:
+            self._remember(Memory(1, self._round, self._entropy(SEED_BYTES), None))
+        key = self._key()
+        if key is None:  # The memory is of a later round, so this view of the ledger lags.
+            return
+        if not self._key_announced:
+            self._key_announced = True
+            self._publish(MemberKey(key.public_key().public_bytes_raw()))
+        self._keep_beating()
+
+    def _receive(self, given: Event[Any] | Recorded) -> None:
+        assert isinstance(given, Event)
+        payload = given.payload
+        if isinstance(payload, SumRequest):
+            if payload.member == self.name:
+                self._requested.append((payload.pool, payload.holder_set, payload.publish))
+            return
+        self._answered.add(given.sender)
+        if isinstance(payload, Ready) and (key := self._key()):
+            try:
+                self._take_escrow(given, key)
+            except BadEscrowError as error:
+                self._complaints[given.sender] = error.reason
+            linger = self.state.standing.deadlines.heartbeat
+            self._receipts_due = min(self._receipts_due, self._now.seconds + linger)
+
+    def _take_escrow(self, ready: Event[Ready], key: X25519PrivateKey) -> None:
+        announcement = self._verifier.announcement_in(self.state, ready)
+        if announcement.digest in self._seeds:
+            return
+        self._announcements[ready.sender] += 1
+        entrant = self.state.round.entrants.get(ready.sender)
+        grouped = entrant is not None and entrant.announcement == announcement.digest
+        if self._announcements[ready.sender] > MOST_ANNOUNCEMENTS and not grouped:
+            raise BadEscrowError(DropReason.TOO_MANY_ANNOUNCEMENTS)
+        if not statements.commitment_holds(ready, announcement.payload):
+            raise BadEscrowError(DropReason.BAD_COMMITMENT)
+        scope = MaskScope(ready.federation, self._round, ready.sender)
+        envelope, hashes = ready.payload.envelopes.get(self.name, b""), ready.payload.seed_hashes
+        seeds = scope.open_envelope(self.state.committee, self.name, key, envelope, hashes)
+        self._seeds[announcement.digest] = seeds
+        self._acknowledged.append(announcement.digest)
+        if self._lacking:
+            self._lacking.discard(announcement.digest)
+
+    def _send_receipts(self) -> None:
+        if not self._acknowledged and not self._complaints:
+            return
+        everyone_answered = len(self._answered) >= len(self.state.clients)
+        if everyone_answered or self._now.seconds >= self._receipts_due:
+            self._publish(Receipts(tuple(self._acknowledged), self._complaints))
+            self._acknowledged, self._complaints, self._receipts_due = [], {}, math.inf
+        self._wake_at(self._receipts_due)
+
+    def _may_answer(self) -> bool:
+        """One seal a round, whatever the ledger says after a restart, and never a small one."""
+        assert self._memory is not None
+        now = self.state.round
+        return self._memory.seal in (None, now.seal) and len(now.uploads) >= self.state.quorum
+
+    def _answer_seal(self) -> None:
+        state, memory = self.state, self._memory
+        assert memory is not None
+        if self._lacking is None:
+            sealed = {state.round.entrants[name].announcement for name in state.round.uploads}
+            self._lacking = sealed - self._seeds.keys()
+            for pool, holder_set in pieces_of(state):
+                turns = state.committee.turns(holder_set, state.round.members)
+                if self.name in turns[:2]:
+                    self._requested.append((pool, holder_set, turns[0] == self.name))
+        if self._lacking or not self._may_answer():  # After a restart the seeds are read again.
+            return
+        if memory.seal is None:
+            self._remember(Memory(memory.format, memory.round, memory.round_key, state.round.seal))
+        held = state.committee.held_by(self.name)
+        for duty in sorted(self._requested, key=lambda duty: not duty[2]):
+            if duty not in self._begun and duty[0] < len(state.pools) and duty[1] in held:
+                self._begun.add(duty)
+                self._sum_masks(*duty)
+        self._requested = []
+
+    def _sum_masks(self, pool: int, holder_set: int, publish: bool) -> None:
+        state = self.state
+        seeds = tuple(
+            MaskScope(state.charter.federation, self._round, client).stream_seed(
+                holder_set, self._seeds[state.round.entrants[client].announcement][holder_set]
+            )
+            for client in state.pools[pool]
+        )
+        self._effects.append(SumMasks(state, self.name, pool, holder_set, publish, seeds))
+
+    def _finish(self, job: Job, result: Any) -> None:
+        assert isinstance(job, SumMasks) and job.state.round.seal is not None
+        self._publish(MaskSum(job.state.round.seal, job.pool, job.holder_set, result, job.publish))

@@ -1,0 +1,83 @@
+"""The committer's wait for the mask sums of one seal, and its calls on stand-in holders."""
+
+import math
+
+from dppfl.agents.liveness import Pulse
+from dppfl.protocol.closing_rules import Piece, agree, pieces_of
+from dppfl.protocol.state import State
+from dppfl.schemas.envelope import Event
+from dppfl.schemas.events import MaskSum, SumRequest
+
+
+class Recovery:
+    def __init__(self, state: State, pulse: Pulse, now: float) -> None:
+        self._pulse = pulse
+        self._cap = now + state.standing.deadlines.recover
+        self._turns = {
+            piece: state.committee.turns(piece[1], state.round.members)
+            for piece in pieces_of(state)
+        }
+        self._said: dict[Piece, dict[str, Event[MaskSum]]] = {piece: {} for piece in self._turns}
+        self._published: dict[Piece, Event[MaskSum]] = {}
+        self._spoilt: set[tuple[Piece, str]] = set()
+        # The first two holders need no asking.
+        self._asked = {
+            (piece, name, name == turns[0])
+            for piece, turns in self._turns.items()
+            for name in turns[:2]
+        }
+        self.conflict: list[Event[MaskSum]] = []
+        self.deadline = math.inf
+
+    def hear(self, mask_sum: Event[MaskSum]) -> None:
+        said = self._said[_piece(mask_sum)]
+        for earlier in said.values():
+            if not agree([earlier, mask_sum]):
+                self.conflict = [earlier, mask_sum]
+        said.setdefault(mask_sum.sender, mask_sum)
+
+    def checked(self, mask_sum: Event[MaskSum], sound: bool) -> None:
+        if sound:
+            self._published.setdefault(_piece(mask_sum), mask_sum)
+        else:
+            self._spoilt.add((_piece(mask_sum), mask_sum.sender))
+
+    def review(self, now: float) -> tuple[list[SumRequest], bool]:
+        """The requests to send, and whether every sum is as well attested as it will be."""
+        overdue = now >= self._cap
+        self.deadline = math.inf if overdue else self._cap
+        wanted: list[tuple[Piece, str, bool]] = []
+        for piece, turns in self._turns.items():
+            live = [
+                name
+                for name in turns
+                if self._pulse.alive(name, now) and (piece, name) not in self._spoilt
+            ]
+            if piece in self._published:
+                publishers = [self._published[piece].sender]
+            else:
+                # Past the cap, or with none alive, whoever can answer first should.
+                publishers = live[:1] if live and not overdue else turns
+                wanted += [(piece, name, True) for name in publishers]
+            if not overdue and len(self._said[piece]) < 2:
+                others = [name for name in live if name not in publishers]
+                wanted += [(piece, name, False) for name in others[:1]]
+        for _, name, _ in wanted:
+            if self._pulse.alive(name, now):
+                self.deadline = min(self.deadline, self._pulse.expiry(name))
+        fresh = [duty for duty in wanted if duty not in self._asked]
+        self._asked.update(fresh)
+        return [SumRequest(name, *piece, publish) for piece, name, publish in fresh], not wanted
+
+    def evidence(self) -> list[Event[MaskSum]]:
+        """For each piece the statement whose vector arrived, then another holder's, if any."""
+        statements = []
+        for piece, said in self._said.items():
+            published = self._published[piece]
+            others = [event for name, event in said.items() if name != published.sender]
+            statements += [published, *others[:1]]
+        return statements
+
+
+def _piece(mask_sum: Event[MaskSum]) -> Piece:
+    return mask_sum.payload.pool, mask_sum.payload.holder_set

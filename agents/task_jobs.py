@@ -1,0 +1,156 @@
+"""The jobs that call a user's task."""
+
+import math
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from blake3 import blake3
+
+from dppfl.agents.base import Job, Workspace
+from dppfl.agents.jobs import vectors_for
+from dppfl.protocol.aggregation import NonzeroCheckError, Pool, aggregate
+from dppfl.protocol.model import Model
+from dppfl.protocol.state import State
+from dppfl.protocol.update import BadUpdateError, check_update
+from dppfl.schemas import limits
+from dppfl.schemas import task as tasks
+from dppfl.schemas.decisions import Gate
+from dppfl.schemas.envelope import pack
+from dppfl.schemas.primitives import VectorRef
+from dppfl.schemas.reasons import DropReason
+from dppfl.schemas.rules import ServerStep
+
+
+def training_seed(run_seed: int, client: int, round: int) -> int:
+    return int.from_bytes(blake3(pack(("dppfl training", run_seed, client, round))).digest(4))
+
+
+def context_for(state: State, client: str, private_folder: Any = None) -> tasks.Context:
+    index = state.roster.parties[client].index
+    return tasks.Context(
+        client=index,
+        clients=state.round.enrolled,
+        round=state.round.number,
+        committed=state.standing.committed,
+        rounds=state.standing.rounds,
+        seed=training_seed(state.rules.seed, index, state.round.number),
+        proximal_mu=state.rules.proximal_mu,
+        private_folder=private_folder,
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Trained:
+    local: Model
+    accuracy: float | None
+    samples: int
+    privacy_spent: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class SatOut:
+    reason: DropReason
+    detail: str  # For the client's own log.
+
+
+@dataclass(frozen=True, repr=False)
+class Train(Job):
+    calls_task = True
+
+    task: tasks.Task
+    context: tasks.Context
+
+    def needs(self) -> tuple[VectorRef, ...]:
+        return (self.state.standing.model,)
+
+    def run(self, workspace: Workspace) -> Trained | SatOut:
+        task, base = self.task, workspace.model(self.state)
+        try:
+            local = check_update(
+                task.train(base.weights(), self.context), base, self.state.encoding
+            )
+            score = _score(task.evaluate(local.weights())) if hasattr(task, "evaluate") else None
+            spent = task.privacy_spent(self.context) if hasattr(task, "privacy_spent") else None
+            accuracy = score if score is not None and 0 <= score <= 1 else None
+            return Trained(local, accuracy, self._samples(), spent)
+        except BadUpdateError as error:
+            return SatOut(error.reason, str(error))
+        except tasks.BudgetSpentError as error:
+            return SatOut(DropReason.BUDGET_SPENT, str(error))
+        except (Exception, SystemExit):
+            return SatOut(DropReason.TASK_ERROR, traceback.format_exc())
+
+    def _samples(self) -> int:
+        # The count is public, so it leaves the client only where the weighting needs it.
+        if self.state.rules.weighting != "samples":
+            return 1
+        if not isinstance(self.task, tasks.CountsSamples):
+            raise TypeError("weighting by samples needs a task with a samples(client) method")
+        count = int(self.task.samples(self.context.client))
+        if not 1 <= count <= limits.MAX_SAMPLES:
+            raise ValueError(f"samples() must be from 1 to {limits.MAX_SAMPLES:,}, not {count}")
+        return count
+
+
+def _score(value: float | None) -> float | None:
+    return float(value) if value is not None and math.fabs(value) <= 1e300 else None
+
+
+@dataclass(frozen=True)
+class Scores:
+    score: float | None = None
+    test_score: float | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class ScoreModel(Job):
+    calls_task = True
+
+    task: tasks.Task
+    model: Model
+
+    def run(self, workspace: Workspace) -> Scores:
+        task, weights = self.task, self.model.weights
+        try:
+            return Scores(
+                _score(task.evaluate(weights())) if hasattr(task, "evaluate") else None,
+                _score(task.test_score(weights())) if hasattr(task, "test_score") else None,
+            )
+        except Exception:  # A score is only reported, so its failure must not cost the round.
+            return Scores(error=traceback.format_exc())
+
+
+@dataclass(frozen=True, repr=False)
+class GateCohorts(Job):
+    calls_task = True
+
+    task: tasks.GatesCohorts
+    committer: str
+    pools: tuple[Pool, ...]
+
+    def needs(self) -> tuple[VectorRef, ...]:
+        return vectors_for(self.state, self.pools)
+
+    def run(self, workspace: Workspace) -> Gate:
+        base = workspace.model(self.state)
+        baseline = _score(self.task.holdout_score(base.weights()))
+        scores = tuple(self._score_alone(pool, base, workspace) for pool in self.pools)
+        return Gate(-1e300 if baseline is None else baseline, scores)
+
+    def _score_alone(self, pool: Pool, base: Model, workspace: Workspace) -> float | None:
+        try:
+            candidate = aggregate(
+                self.state,
+                [pool],
+                [True],
+                base,
+                workspace.vectors,
+                owner=self.committer,
+                step=ServerStep(),
+                each=workspace.each,
+            )
+        except NonzeroCheckError:
+            return None
+        return _score(self.task.holdout_score(candidate.model.weights()))

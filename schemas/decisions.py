@@ -1,0 +1,145 @@
+"""The payloads that become ledger transactions. Agents act on one only once it is recorded."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from dppfl.schemas import limits
+from dppfl.schemas.events import Payload
+from dppfl.schemas.primitives import (
+    Count,
+    Digest,
+    Frozen,
+    Groups,
+    Name,
+    Role,
+    Score,
+    Signed,
+    TensorSpec,
+    VectorRef,
+)
+from dppfl.schemas.reasons import DropReason, HaltReason, SkipReason
+from dppfl.schemas.rules import Deadlines, Rounds, Rules
+from dppfl.schemas.topics import Topic
+
+Dropped = dict[Name, DropReason]
+
+
+class Decision(Payload, frozen=True):
+    pass
+
+
+class Genesis(Decision, frozen=True, kw_only=True):
+    topic, roles = Topic.OPERATOR, (Role.OPERATOR,)
+
+    authority: bytes  # The CA's certificate. All certificates are in DER.
+    certificates: tuple[bytes, ...]
+    cohorts: Groups
+    rules: Rules
+    rounds: Rounds
+    deadlines: Deadlines
+    tensors: Annotated[tuple[TensorSpec, ...], Meta(min_length=1, max_length=limits.MAX_TENSORS)]
+    model: VectorRef
+    frozen: Digest | None  # Of the tensors that never train.
+    metadata: Annotated[str, Meta(max_length=limits.MAX_METADATA_CHARACTERS)]
+
+
+class Open(Decision, frozen=True):
+    topic, roles = Topic.OPEN, (Role.COORDINATOR,)
+
+    model: Digest
+    member_keys: tuple[Signed, ...]
+
+
+class Group(Decision, frozen=True, kw_only=True):
+    """Wave 0: it fixes the round's members, commitments and weights."""
+
+    topic, roles = Topic.GROUP, (Role.COORDINATOR,)
+
+    members: tuple[Name, ...]
+    announcements: tuple[Signed, ...]
+    receipts: tuple[Signed, ...]
+    groups: Groups
+    dropped: Dropped
+
+
+class Regroup(Decision, frozen=True, kw_only=True):
+    """Keeps the last wave's complete groups, and regroups the live members of the others."""
+
+    topic, roles = Topic.GROUP, (Role.COORDINATOR,)
+
+    uploads: tuple[Signed, ...]
+    dropped: Dropped
+    groups: Groups
+
+
+class Seal(Decision, frozen=True, kw_only=True):
+    topic, roles = Topic.SEAL, (Role.COORDINATOR,)
+
+    uploads: tuple[Signed, ...]  # Of the last wave. Earlier waves' are on the ledger already.
+    dropped: Dropped
+    groups: Groups  # The complete groups of all waves.
+
+
+class Skip(Decision, frozen=True):
+    topic, roles = Topic.SEAL, (Role.COORDINATOR,)
+
+    reason: SkipReason
+    dropped: Dropped
+
+
+class Gate(Frozen, frozen=True):
+    """Hold-out scores of the old model, and of the model that each cohort's sum alone gives."""
+
+    baseline: Score
+    scores: tuple[Score | None, ...]
+
+
+class Commit(Decision, frozen=True, kw_only=True):
+    topic, roles = Topic.COMMIT, (Role.COMMITTER,)
+
+    seal: Digest
+    mask_sums: tuple[Signed, ...]
+    sums: tuple[VectorRef, ...]  # S = Z − R for each pool. Named, but never sent.
+    gate: Gate | None
+    model: VectorRef
+    moments: VectorRef | None
+    reputations: dict[Name, str]
+    score: Score | None
+    test_score: Score | None
+
+
+class Halt(Decision, frozen=True):
+    topic, roles = Topic.COMMIT, (Role.COMMITTER,)
+
+    reason: HaltReason
+    mask_sums: tuple[Signed, ...]
+
+
+class Order(Decision, frozen=True):
+    """An operator's decision. Orders belong to no round, so a number keeps them from replay."""
+
+    topic, roles = Topic.OPERATOR, (Role.OPERATOR,)
+
+    sequence: Count
+
+
+class Abandon(Order, frozen=True):
+    seal: Digest
+
+
+class Amend(Order, frozen=True):
+    """Sets the rounds and deadlines anew, and lets a run that has ended go on."""
+
+    rounds: Rounds
+    deadlines: Deadlines
+
+
+class Enrol(Order, frozen=True):
+    """Adds clients from the next round on. With fixed cohorts, they form a new one."""
+
+    certificates: Annotated[tuple[bytes, ...], Meta(min_length=1)]
+
+
+class Revoke(Order, frozen=True):
+    client: Name
