@@ -182,13 +182,13 @@ def _parse_days(texts: list[str], *, day_first: bool) -> NDArray[np.float64]:
 
     leading = re.compile(r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)")
     spelled = pd.Series([leading.sub(reorder, text) for text in texts], dtype=object)
-    moments = pd.to_datetime(spelled, format="ISO8601", errors="coerce", utc=True)
-    elapsed = _since_1970(moments)
-    # Month names and 12-hour clocks take the slower, general parser.
-    other = np.isnan(elapsed) & spelled.str.contains("[A-SU-Ya-z]").to_numpy(bool)
-    elapsed[other] = _since_1970(
-        pd.to_datetime(spelled[other], format="mixed", errors="coerce", utc=True)
-    )
+    elapsed = np.full(len(texts), np.nan)
+    for form in ("ISO8601", "%Y-%m-%d %I:%M %p", "%Y-%m-%d %I:%M:%S %p", "mixed"):
+        unread = np.isnan(elapsed)
+        if form == "mixed":  # Slow, and free with the order: only for month names.
+            unread &= spelled.str.contains("[A-Za-z]{3}").to_numpy(bool)
+        moments = pd.to_datetime(spelled[unread], format=form, errors="coerce", utc=True)
+        elapsed[unread] = _since_1970(moments)
     return elapsed
 
 
