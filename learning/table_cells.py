@@ -57,7 +57,7 @@ def category_key(text: str, *, case_sensitive: bool) -> str:
     folded = fold(text)
     if folded in _TRUTH:
         return str(int(_TRUTH[folded]))
-    if number := re.fullmatch(r"(-?)0*(\d+)(?:[.,](\d*?)0*)?", folded):
+    if number := re.fullmatch(r"(-?)0*(\d+)(?:(?:\.|,(?!\d{3}$))(\d*?)0*)?", folded):
         return f"{number[1]}{number[2]}.{number[3] or ''}".rstrip(".")
     return tidy(text) if case_sensitive else folded
 
@@ -74,7 +74,10 @@ class Cells:
     @classmethod
     def of(cls, table: Table, name: str, *, quantity: bool = False) -> "Cells":
         codes, distinct = pd.factorize(table[name].to_numpy())
-        texts = [tidy(str(value)) for value in distinct.tolist()]
+        texts = [
+            tidy(value) if isinstance(value, str) else str(value).removesuffix(".0")
+            for value in distinct.tolist()
+        ]
         missing = _MISSING.union(fold(str(code)) for code in table.layout.settings.missing)
         if quantity:
             missing |= _NO_NUMBER

@@ -73,6 +73,7 @@ def test_learns_from_a_value_being_missing(tmp_path):
         (np.arange(200) % 50, {}, None),
         (np.arange(200) % 4 / 8, {}, None),
         (np.tile(["None", "Apnea"], 100), {}, ("Apnea", "None")),
+        (np.tile(["1", "1,000"], 100), {"kind": "classification"}, ("1,000", "1")),
         (np.tile(["a", "b"], 100), {"classes": ("a", "b", "c")}, ("a", "b", "c")),
         (np.tile(["Aa", "AA"], 100), {"case_sensitive": True}, ("AA", "Aa")),
     ],
