@@ -3,7 +3,9 @@
 It knows nothing of dppfl's contract, and tries each call once.
 """
 
+import asyncio
 import hashlib
+import math
 import re
 import secrets
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
@@ -38,14 +40,23 @@ _CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 2_000),
 )
+# An orderer that dies with a transaction in hand tells nobody, and the peer would wait for ever.
+_COMMIT_WAIT_S = 5.0
 _CHAINCODE_RESPONSE = re.compile(r"chaincode response (\d+), (.*)", re.DOTALL)
 
 
 class FabricError(LedgerUnavailableError):
     """A call that failed, in Fabric's own words."""
 
-    def __init__(self, message: str, responses: Mapping[str, ChaincodeError] | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        responses: Mapping[str, ChaincodeError] | None = None,
+        *,
+        may_be_a_race: bool = False,
+    ) -> None:
         super().__init__(message)
+        self.may_be_a_race = may_be_a_race  # With another transaction, or a peer's next block.
         self.responses = responses or {}  # The chaincode's own errors, by organisation.
 
 
@@ -95,21 +106,23 @@ class Gateway:
     async def close(self) -> None:
         await self._connection.close()
 
-    async def evaluate(self, *arguments: str) -> bytes:
+    async def evaluate(
+        self, *arguments: str, transient: Mapping[str, bytes] | None = None
+    ) -> bytes:
         """Run a chaincode function on the trusted organisation's peer, and record nothing."""
         request = gateway_pb2.EvaluateRequest(
             channel_id=self._settings.channel,
             # Left to itself, the gateway turns to another organisation when its own fails.
             target_organizations=[self._settings.trusted_organisation],
         )
-        self._propose(request, arguments, {})
+        self._propose(request, arguments, transient or {})
         response = await self._call("Evaluate", request)
         return bytes(response.result.payload)
 
     async def endorse(self, *arguments: str, transient: Mapping[str, bytes]) -> Endorsed:
         """Run a chaincode function on enough peers to meet the endorsement policy."""
         request = gateway_pb2.EndorseRequest(channel_id=self._settings.channel)
-        self._propose(request, arguments, transient)
+        await asyncio.to_thread(self._propose, request, arguments, transient)
         payload = (await self._call("Endorse", request)).prepared_transaction.payload
         action = chaincode_action(common_pb2.Payload.FromString(payload))
         return Endorsed(request.transaction_id, action.response.payload, payload)
@@ -133,7 +146,7 @@ class Gateway:
         signed = gateway_pb2.SignedCommitStatusRequest(
             request=request, signature=self._identity.sign(request)
         )
-        response = await self._call("CommitStatus", signed)
+        response = await self._call("CommitStatus", signed, _COMMIT_WAIT_S)
         return str(transaction_pb2.TxValidationCode.Name(response.result))
 
     async def commit(self, endorsed: Endorsed) -> None:
@@ -141,7 +154,7 @@ class Gateway:
         await self.submit(endorsed)
         status = await self.commit_status(endorsed.transaction_id)
         if status != "VALID":
-            raise FabricError(f"{self._where} marked the transaction {status}")
+            raise FabricError(f"{self._where} marked the transaction {status}", may_be_a_race=True)
 
     async def events(self, start: Checkpoint) -> AsyncGenerator[Event, None]:
         """Follow the events of the chaincode's valid transactions, until the stream breaks."""
@@ -232,9 +245,10 @@ class Gateway:
     def _envelope(self, payload: bytes) -> Any:
         return common_pb2.Envelope(payload=payload, signature=self._identity.sign(payload))
 
-    async def _call(self, method: str, request: Any) -> Any:
+    async def _call(self, method: str, request: Any, timeout_s: float = math.inf) -> Any:
+        timeout_s = min(timeout_s, self._settings.timeout_s)
         try:
-            return await getattr(self._gateway, method)(request, timeout=self._settings.timeout_s)
+            return await getattr(self._gateway, method)(request, timeout=timeout_s)
         except grpc.aio.AioRpcError as error:
             raise self._explain(method, error) from None
 
@@ -257,7 +271,10 @@ class Gateway:
             message += f"; {node.msp_id} at {node.address}: {node.message}"
             if response := _CHAINCODE_RESPONSE.fullmatch(node.message):
                 responses[node.msp_id] = ChaincodeError(int(response[1]), response[2])
-        return FabricError(message, responses)
+        # Its own peer endorsed, and another answered otherwise.
+        differed = bool(responses) or "do not match" in message
+        disputed = differed and "failed to collect enough" in message
+        return FabricError(message, responses, may_be_a_race=disputed)
 
 
 def chaincode_action(payload: Any) -> Any:

@@ -75,9 +75,6 @@ class Transaction:
     def put(self, key: str, value: bytes) -> None:
         self._ask(_Message.PUT_STATE, chaincode_shim_pb2.PutState(key=key, value=value))
 
-    def delete(self, key: str) -> None:
-        self._ask(_Message.DEL_STATE, chaincode_shim_pb2.DelState(key=key))
-
     def complete(self, status: int, message: str = "", result: bytes = b"") -> None:
         response = proposal_response_pb2.Response(status=status, message=message, payload=result)
         completed = self._message(_Message.COMPLETED, response)

@@ -1,0 +1,168 @@
+"""Signs a federation's decisions step by step, with no agents, for tests of ledgers.
+
+A ledger cannot tell masked uploads from random field elements, so that is what these are.
+"""
+
+import os
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.x509.oid import NameOID
+
+from dppfl.protocol import closing_rules, round_rules
+from dppfl.protocol.certificates import fingerprint
+from dppfl.protocol.chain import Chain
+from dppfl.protocol.statements import Verifier
+from dppfl.protocol.vectors import MemoryVectors, write_whole
+from dppfl.schemas import decisions, events
+from dppfl.schemas.envelope import Signer
+from dppfl.schemas.primitives import TensorSpec
+from dppfl.schemas.reasons import SkipReason
+from dppfl.schemas.rules import Deadlines, Rules
+
+STEPS = ("open", "group", "seal", "commit")
+
+
+def _subject(name):
+    role = name.split("-")[0]
+    return x509.Name(
+        [
+            x509.NameAttribute(NameOID.COMMON_NAME, name),
+            x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role),
+        ]
+    )
+
+
+def _certificate(name, key, authority_key):
+    now = datetime.now(UTC)
+    builder = x509.CertificateBuilder(
+        _subject("operator"), _subject(name), key.public_key(), 1, now, now + timedelta(days=1)
+    )
+    return builder.sign(authority_key, None).public_bytes(Encoding.DER)
+
+
+class History:
+    """Each step's method returns a payload; `signed` signs it, and `accept` moves on."""
+
+    def __init__(self, clients=4, parameters=10, **rules):
+        self.clients = [f"client-{index}" for index in range(clients)]
+        self.members = [f"member-{index}" for index in range(3)]
+        names = ["operator", "coordinator", "committer", *self.members, *self.clients]
+        keys = {name: Ed25519PrivateKey.generate() for name in names}
+        self._issued = [_certificate(name, keys[name], keys["operator"]) for name in names]
+        self.federation = fingerprint(self._issued[0])
+        self._signers = {name: Signer(self.federation, name, keys[name]) for name in names}
+        self._parameters, self._rules = parameters, Rules(**rules)
+        self._random = np.random.default_rng(list(self.federation))
+        self.vectors = MemoryVectors()
+        self.chain = None
+        self.accepted = []
+
+    @property
+    def state(self):
+        return self.chain.state
+
+    def signed(self, payload, by=None, sent_ms=0):
+        signer = self._signers[by or payload.roles[0]]
+        return signer.sign(payload, round=self._round, sent_ms=sent_ms).raw
+
+    def accept(self, decision):
+        self.chain = (
+            self.chain.extended(decision, Verifier()) if self.chain else Chain.begin(decision)
+        )
+        self.accepted.append(decision)
+        return decision
+
+    def next(self, step):
+        return self.accept(self.signed(getattr(self, step)()))
+
+    async def record(self, ledger, *steps):
+        return [await ledger.submit(self.next(step), self.vectors) for step in steps]
+
+    def genesis(self):
+        return decisions.Genesis(
+            authority=self._issued[0],
+            certificates=tuple(self._issued[1:]),
+            cohorts=(),
+            rules=self._rules,
+            rounds=1000,
+            deadlines=Deadlines(),
+            tensors=(TensorSpec("w", "float64", (self._parameters,)),),
+            model=self.store("committer", np.zeros(self._parameters)),
+            frozen=None,
+            metadata="",
+        )
+
+    def open(self):
+        keys = [self.signed(events.MemberKey(os.urandom(32)), name) for name in self.members]
+        return decisions.Open(self.state.model_digest, tuple(keys))
+
+    def group(self):
+        announced = [
+            self._signers[name].sign(self._announcement(), round=self._round, sent_ms=0)
+            for name in self.clients
+        ]
+        receipts = events.Receipts(tuple(event.digest for event in announced), {})
+        return decisions.Group(
+            members=tuple(self.members),
+            announcements=tuple(event.raw for event in announced),
+            receipts=tuple(self.signed(receipts, name) for name in self.members),
+            groups=round_rules.groups_for(self.state, {name: {} for name in self.clients}),
+            dropped={},
+        )
+
+    def skip(self):
+        return decisions.Skip(SkipReason.TOO_FEW_CLIENTS, {})
+
+    def seal(self):
+        uploads = [
+            self.signed(events.Upload(entrant.announcement, self._noise(name)), name)
+            for name, entrant in self.state.round.entrants.items()
+        ]
+        return decisions.Seal(uploads=tuple(uploads), dropped={}, groups=self.state.round.waves[0])
+
+    def commit(self, wrong_at=None):
+        """With `wrong_at`, the claimed sum is off by one in that coordinate."""
+        state, prime = self.state, self.state.encoding.field.prime
+        publishers = [holders[0] for holders in state.committee.holder_sets]
+        said = [
+            events.MaskSum(state.round.seal, 0, index, self._noise(name), published=True)
+            for index, name in enumerate(publishers)
+        ]
+        total = np.zeros(state.vector_bytes // 8, np.uint64)
+        for upload in state.round.uploads.values():
+            total = (total + self.vectors.held[upload].view(np.uint64)) % prime
+        for mask_sum in said:
+            total = (total + (prime - self.vectors.held[mask_sum.vector].view(np.uint64))) % prime
+        if wrong_at is not None:
+            total[wrong_at] ^= 1
+        return decisions.Commit(
+            seal=state.round.seal,
+            mask_sums=tuple(map(self.signed, said, publishers)),
+            sums=(self.store("committer", total),),
+            gate=None,
+            model=self.store("committer", self._random.random(self._parameters)),
+            moments=None,
+            reputations=closing_rules.new_reputations(state),
+            score=None,
+            test_score=None,
+        )
+
+    def store(self, owner, values):
+        return write_whole(self.vectors.create(self._round, owner, values.nbytes), values)
+
+    @property
+    def _round(self):
+        return self.state.round.number if self.chain else 0
+
+    def _announcement(self):
+        accuracy = float(self._random.random())
+        model = self.state.model_digest
+        return events.Announcement(model, os.urandom(32), os.urandom(32), accuracy, {}, 1)
+
+    def _noise(self, owner):
+        prime, length = self.state.encoding.field.prime, self.state.vector_bytes // 8
+        return self.store(owner, self._random.integers(prime, size=length, dtype=np.uint64))
