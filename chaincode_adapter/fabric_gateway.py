@@ -40,8 +40,6 @@ _CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 2_000),
 )
-# An orderer that dies with a transaction in hand tells nobody, and the peer would wait for ever.
-_COMMIT_WAIT_S = 5.0
 _CHAINCODE_RESPONSE = re.compile(r"chaincode response (\d+), (.*)", re.DOTALL)
 
 
@@ -136,7 +134,7 @@ class Gateway:
         )
         await self._call("Submit", request)
 
-    async def commit_status(self, transaction_id: str) -> str:
+    async def commit_status(self, transaction_id: str, wait_s: float = math.inf) -> str:
         """Wait for the peer's verdict on a transaction: "VALID", or why it is not."""
         request = gateway_pb2.CommitStatusRequest(
             transaction_id=transaction_id,
@@ -146,13 +144,13 @@ class Gateway:
         signed = gateway_pb2.SignedCommitStatusRequest(
             request=request, signature=self._identity.sign(request)
         )
-        response = await self._call("CommitStatus", signed, _COMMIT_WAIT_S)
+        response = await self._call("CommitStatus", signed, wait_s)
         return str(transaction_pb2.TxValidationCode.Name(response.result))
 
-    async def commit(self, endorsed: Endorsed) -> None:
+    async def commit(self, endorsed: Endorsed, wait_s: float = math.inf) -> None:
         """Submit a transaction, and fail unless the peer finds it valid."""
         await self.submit(endorsed)
-        status = await self.commit_status(endorsed.transaction_id)
+        status = await self.commit_status(endorsed.transaction_id, wait_s)
         if status != "VALID":
             raise FabricError(f"{self._where} marked the transaction {status}", may_be_a_race=True)
 

@@ -27,10 +27,12 @@ _OUTAGE_PAUSE_S = 0.5
 _OUTAGE_REMINDER_S = 30
 _ENTRY_POLL_S = 0.2
 _RANGES_AT_ONCE = 2
+# An orderer that dies with a transaction in hand tells nobody, and the peer would wait for ever.
+_COMMIT_WAIT_S = 10.0
 
 
 class FabricLedger:
-    """`start` and `decisions` wait out any outage, and log why. The other calls raise."""
+    """Reading waits out any outage, and logs why. Submitting raises `FabricError`."""
 
     def __init__(self, settings: FabricSettings, federation: bytes) -> None:
         self._settings = settings
@@ -42,13 +44,7 @@ class FabricLedger:
         return Gateway(self._settings)
 
     async def start(self) -> None:
-        while True:
-            try:
-                await self.height()
-                break
-            except FabricError as error:
-                await self._wait_out(error)
-        self._outage = None
+        await self.height()
         log.info("reached Fabric", peer=self._settings.peer, federation=self._federation)
 
     async def close(self) -> None:
@@ -56,7 +52,14 @@ class FabricLedger:
             await gateway.close()
 
     async def height(self) -> int:
-        return int(json.loads(await self._gateway.evaluate("status", self._federation))["height"])
+        while True:
+            try:
+                status = await self._gateway.evaluate("status", self._federation)
+            except FabricError as error:
+                await self._wait_out(error)
+            else:
+                self._outage = None
+                return int(json.loads(status)["height"])
 
     async def submit(self, decision: bytes, vectors: VectorSource) -> int:
         plan = Plan("digests")
@@ -122,7 +125,7 @@ class FabricLedger:
                     "check_range", self._federation, str(part[0]), transient=transient
                 )
                 del transient
-            await self._gateway.commit(endorsed)
+            await self._gateway.commit(endorsed, _COMMIT_WAIT_S)
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -135,7 +138,7 @@ class FabricLedger:
         endorsed = await self._gateway.endorse("record", self._federation, transient=transient)
         receipt = unpack(endorsed.result, Receipt)
         if receipt.is_new:
-            await self._gateway.commit(endorsed)
+            await self._gateway.commit(endorsed, _COMMIT_WAIT_S)
         return receipt.height
 
     async def _settle(self, attempt: Callable[[], Awaitable[T]]) -> T:

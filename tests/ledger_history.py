@@ -4,57 +4,39 @@ A ledger cannot tell masked uploads from random field elements, so that is what 
 """
 
 import os
-from datetime import UTC, datetime, timedelta
 
 import numpy as np
-from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.serialization import Encoding
-from cryptography.x509.oid import NameOID
 
 from dppfl.protocol import closing_rules, round_rules
-from dppfl.protocol.certificates import fingerprint
 from dppfl.protocol.chain import Chain
 from dppfl.protocol.statements import Verifier
 from dppfl.protocol.vectors import MemoryVectors, write_whole
+from dppfl.runtime.authority import Authority, new_key
+from dppfl.runtime.founding import standard_parties
 from dppfl.schemas import decisions, events
 from dppfl.schemas.envelope import Signer
-from dppfl.schemas.primitives import TensorSpec
+from dppfl.schemas.primitives import OPERATOR, Role, TensorSpec
 from dppfl.schemas.reasons import SkipReason
 from dppfl.schemas.rules import Deadlines, Rules
 
 STEPS = ("open", "group", "seal", "commit")
 
 
-def _subject(name):
-    role = name.split("-")[0]
-    return x509.Name(
-        [
-            x509.NameAttribute(NameOID.COMMON_NAME, name),
-            x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role),
-        ]
-    )
-
-
-def _certificate(name, key, authority_key):
-    now = datetime.now(UTC)
-    builder = x509.CertificateBuilder(
-        _subject("operator"), _subject(name), key.public_key(), 1, now, now + timedelta(days=1)
-    )
-    return builder.sign(authority_key, None).public_bytes(Encoding.DER)
-
-
 class History:
     """Each step's method returns a payload; `signed` signs it, and `accept` moves on."""
 
     def __init__(self, clients=4, parameters=10, **rules):
-        self.clients = [f"client-{index}" for index in range(clients)]
-        self.members = [f"member-{index}" for index in range(3)]
-        names = ["operator", "coordinator", "committer", *self.members, *self.clients]
-        keys = {name: Ed25519PrivateKey.generate() for name in names}
-        self._issued = [_certificate(name, keys[name], keys["operator"]) for name in names]
-        self.federation = fingerprint(self._issued[0])
-        self._signers = {name: Signer(self.federation, name, keys[name]) for name in names}
+        roles = standard_parties(clients, members=3)
+        self.clients = [name for name, role in roles.items() if role is Role.CLIENT]
+        self.members = [name for name, role in roles.items() if role is Role.MEMBER]
+        self._authority = authority = Authority.create(new_key())
+        keys = {name: new_key() for name in roles}
+        self._issued = [
+            authority.issue(name, roles[name], keys[name].public_key()) for name in keys
+        ]
+        self.federation = authority.signer.federation
+        self._signers = {name: Signer(self.federation, name, keys[name]) for name in keys}
+        self._signers[OPERATOR] = authority.signer
         self._parameters, self._rules = parameters, Rules(**rules)
         self._random = np.random.default_rng(list(self.federation))
         self.vectors = MemoryVectors()
@@ -84,8 +66,8 @@ class History:
 
     def genesis(self):
         return decisions.Genesis(
-            authority=self._issued[0],
-            certificates=tuple(self._issued[1:]),
+            authority=self._authority.certificate,
+            certificates=tuple(self._issued),
             cohorts=(),
             rules=self._rules,
             rounds=1000,

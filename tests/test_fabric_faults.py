@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from dppfl.chaincode_adapter.fabric_blocks import read_history
-from dppfl.chaincode_adapter.fabric_gateway import FabricError, Gateway
+from dppfl.chaincode_adapter.fabric_gateway import Gateway
 from dppfl.chaincode_adapter.fabric_ledger import FabricLedger
 from dppfl.chaincode_adapter.interface import LedgerUnavailableError
 
@@ -103,9 +103,9 @@ async def test_a_reader_never_takes_another_organisations_word(fabric):
     member = FabricLedger(fabric.settings("org2"), bytes(32))
     await member.start()
     fabric.kill("chaincode2")
-    with pytest.raises(FabricError):
-        await member.height()  # The first organisation's peer could have answered.
-    await member.start()
+    with capture_logs() as logs:
+        await member.height()  # The first organisation's peer could have answered at once.
+    assert logs[0]["event"] == "waiting for Fabric"
     await member.close()
 
 

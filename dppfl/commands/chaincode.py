@@ -37,15 +37,15 @@ def _read_tls(authority: Path, certificate: Path, key: Path) -> tuple[bytes, byt
     )
 
 
-@click.group()
-def chaincode() -> None:
+@click.group("chaincode", short_help="Run the chaincode beside a Hyperledger Fabric peer.")
+def command() -> None:
     """Package, serve and check the chaincode for Hyperledger Fabric."""
     from dppfl.chaincode_adapter.fabric_extra import require_fabric_extra
 
     require_fabric_extra()
 
 
-@chaincode.command()
+@command.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--address", required=True, metavar="HOST:PORT", help="Where the peer finds it.")
 @_tls_options("peer", "chaincode")
@@ -67,7 +67,7 @@ def package(file: Path, address: str, tls_ca: Path, tls_certificate: Path, tls_k
     click.echo(package_id(content))
 
 
-@chaincode.command()
+@command.command()
 @click.argument("package_file", metavar="PACKAGE", type=_FILE)
 @click.option("--listen", required=True, metavar="HOST:PORT", help="Where to wait for the peer.")
 @_tls_options("chaincode", "peer")
@@ -107,7 +107,7 @@ def serve(
     server.wait_for_termination()
 
 
-@chaincode.command()
+@command.command()
 @click.argument("settings_file", metavar="SETTINGS", type=_FILE)
 def ping(settings_file: Path) -> None:
     """Check that the party in the [fabric] table of SETTINGS can get a write endorsed.
