@@ -46,6 +46,7 @@ class Job(ABC):
 
     state: State
     calls_task: ClassVar[bool] = False  # Users' code is called by one job at a time.
+    instant: ClassVar[bool] = False  # Not worth a thread.
 
     def needs(self) -> tuple[VectorRef, ...]:
         """The job starts once each of these has arrived, or has proved corrupt."""
@@ -110,7 +111,7 @@ class Agent(ABC):
         self.name = signer.name
         self.state = chain.state
         self.deadline = math.inf
-        self._signer = signer
+        self.signer = signer
         self._now = Now(0.0, 0)
         self._effects: list[Effect] = []
         self._round = 0
@@ -155,7 +156,7 @@ class Agent(ABC):
 
     def _sign(self, payload: Payload, wave: int | None = None) -> Event[Any]:
         wave = self.state.round.wave if wave is None else wave
-        return self._signer.sign(payload, round=self._round, wave=wave, sent_ms=self._now.unix_ms)
+        return self.signer.sign(payload, round=self._round, wave=wave, sent_ms=self._now.unix_ms)
 
     def _publish(self, payload: Payload, wave: int | None = None) -> None:
         self._effects.append(Publish(self._sign(payload, wave)))

@@ -148,7 +148,7 @@ class Committer(Agent):
         unmasked, seal, self._unmasked = self._unmasked, self.state.round.seal, None
         assert unmasked is not None and seal is not None
         if scores.error:
-            self._effects.append(Note("could not score the model", {"detail": scores.error}))
+            self._effects.append(Note("unable to score the model", {"detail": scores.error}))
         commit = decisions.Commit(
             seal=seal,
             mask_sums=self._signed_evidence(),

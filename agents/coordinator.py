@@ -30,16 +30,16 @@ class Coordinator(Agent):
     def __init__(self, signer: Signer, chain: Chain, verifier: Verifier) -> None:
         super().__init__(signer, chain)
         self._verifier = verifier
+        self._rolls: list[RollCall] = []
 
     @property
     def awaited(self) -> list[str]:
         """Who has not answered in the current phase."""
-        return sorted({name for roll in self._rolls for name in roll.unanswered})
+        return sorted(set().union(*(roll.unanswered for roll in self._rolls)))
 
     def _begin_round(self) -> None:
         self._pulse = Pulse(self._now.seconds, self.state.standing.deadlines.silence)
         self._step: tuple[Stage, int] | None = None
-        self._rolls: list[RollCall] = []
         self._keys: dict[str, Event[MemberKey]] = {}
         self._started: set[str] = set()
         self._join_by = math.inf

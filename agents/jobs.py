@@ -8,7 +8,7 @@ from dppfl.protocol.masks import write_mask_sum
 from dppfl.protocol.model import Model
 from dppfl.protocol.state import State
 from dppfl.protocol.update import write_upload
-from dppfl.protocol.vectors import CorruptVectorError, VectorWriter, write_whole
+from dppfl.protocol.vectors import CorruptVectorError, VectorError, VectorWriter, write_whole
 from dppfl.schemas.envelope import Event
 from dppfl.schemas.events import MaskSum, Upload
 from dppfl.schemas.primitives import VectorRef
@@ -53,7 +53,7 @@ class CheckVector(Job):
 
         try:
             workspace.each(check_chunk, vector.chunks)
-        except CorruptVectorError:
+        except VectorError:
             return False
         return True
 
@@ -61,6 +61,8 @@ class CheckVector(Job):
 @dataclass(frozen=True, repr=False)
 class AwaitVector(Job):
     """Ends as soon as an upload has arrived: from then on, its sender's silence does not matter."""
+
+    instant = True
 
     event: Event[Upload]
 

@@ -3,7 +3,13 @@
 from enum import StrEnum
 
 
-class Refusal(StrEnum):
+class Reason(StrEnum):
+    @property
+    def words(self) -> str:
+        return self.replace("_", " ")
+
+
+class Refusal(Reason):
     """Why an event or a decision changed nothing."""
 
     MALFORMED = "malformed"
@@ -43,7 +49,7 @@ def require(condition: object, reason: Refusal, detail: str = "") -> None:
         raise RefusedError(reason, detail)
 
 
-class DropReason(StrEnum):
+class DropReason(Reason):
     """Why a client was not counted in a round."""
 
     # Given by the client itself, when it sits the round out.
@@ -70,29 +76,25 @@ class DropReason(StrEnum):
     COHORT_INCOMPLETE = "cohort_incomplete"
     COHORT_REJECTED = "cohort_rejected"
 
-    @property
-    def words(self) -> str:
-        return self.replace("_", " ")
-
 
 BREAKS_GROUP = frozenset(
     {DropReason.LEFT_BEFORE_UPLOAD, DropReason.TOO_SLOW, DropReason.BAD_UPLOAD}
 )
 
 
-class SkipReason(StrEnum):
+class SkipReason(Reason):
     TOO_FEW_CLIENTS = "too_few_clients"
     TOO_FEW_MEMBERS = "too_few_members"
     EVERY_CLIENT_FAILED = "every_client_failed"
     BUDGET_SPENT = "budget_spent"
 
 
-class HaltReason(StrEnum):
+class HaltReason(Reason):
     HOLDERS_DISAGREE = "holders_disagree"
     NONZERO_CHECK = "nonzero_check"
 
 
-class Ending(StrEnum):
+class Ending(Reason):
     """Why no further round opens."""
 
     FINISHED = "finished"

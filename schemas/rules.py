@@ -43,7 +43,7 @@ class ServerStep(Frozen, frozen=True, kw_only=True):
 
 
 class Rules(Frozen, frozen=True, kw_only=True):
-    seed: Annotated[int, Meta(ge=0, lt=2**63)] = 0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     members: Annotated[int, Meta(ge=2, le=limits.MAX_MEMBERS)] = 3
     threshold: Annotated[int, Meta(ge=2, le=limits.MAX_MEMBERS)] = 2
     min_clients: Annotated[int, Meta(ge=FEWEST_CLIENTS)] | None = None  # A majority.

@@ -1,0 +1,38 @@
+"""Models as safetensors files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from dppfl.bus.run_folder import move_into_place, unfinished_path
+from dppfl.protocol.model import Model
+from dppfl.schemas.errors import InputError
+from dppfl.schemas.task import Weights
+
+METADATA_KEY = "dppfl"
+
+
+def save_model(
+    path: Path, model: Model, metadata: str, frozen: Mapping[str, NDArray[Any]] | None = None
+) -> None:
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in (frozen or {}).items()}
+    for tensor, flat in zip(model.layout.tensors, model.flat, strict=True):
+        tensors[tensor.name] = flat.reshape(tensor.shape)
+    try:
+        save_file(tensors, unfinished_path(path), {METADATA_KEY: metadata} if metadata else None)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    unfinished_path(path).chmod(0o644)
+    move_into_place(path)
+
+
+def load_weights(path: Path) -> Weights:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError, TypeError, ValueError) as error:
+        raise InputError(f"cannot read {path} as a safetensors file: {error}") from None

@@ -1,0 +1,3 @@
+from dppfl.cli import main
+
+main(prog_name="dppfl")

@@ -1,0 +1,165 @@
+"""`dppfl.run`: a whole federation in one call."""
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dppfl.bus.run_folder import RunFolder
+from dppfl.learning.load import load_task, prepare_task
+from dppfl.logs import configure_logs
+from dppfl.progress import Progress
+from dppfl.protocol.state import State
+from dppfl.results import Result, RoundResult
+from dppfl.runtime import local_folder
+from dppfl.runtime.founding import Start, require_workable, standard_parties
+from dppfl.runtime.local_run import LocalRun, Outcome
+from dppfl.runtime.private import exclusive
+from dppfl.schemas.errors import InputError, RunError
+from dppfl.schemas.reasons import Ending
+from dppfl.schemas.settings import Settings, merged, parse_settings, read_toml, with_absolute_paths
+from dppfl.schemas.task import DescribesItself, Task
+
+T = TypeVar("T")
+
+
+def run(
+    task: Task | str | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Train a task through the whole protocol, or resume the run that `out` holds.
+
+    `task` is an object, "FILE.py:NAME", or None for what the settings name (MNIST by default).
+    The keywords are the settings of a TOML file, and override those of `config`.
+    """
+    configure_logs()
+    if isinstance(task, str):
+        task, settings = None, settings | {"task": task}
+    given = merged(read_toml(Path(config)) if config else {}, with_absolute_paths(settings, Path()))
+    folder = RunFolder(Path(parse_settings(given).out or _new_folder()))
+    saved = local_folder.saved_settings(folder)
+    chosen = _settled(saved, given)
+    if folder.genesis.exists():
+        local_folder.require_same_run(folder, parse_settings(saved), chosen)
+    elif chosen.extend:
+        raise InputError(f"extend: {folder.root} holds no run")
+
+    view = Progress(shown=progress)
+    task = _ready_task(task, chosen)
+    start = Start.of(task, None if folder.genesis.exists() else chosen.initial_model)
+    require_workable(chosen.rules, chosen.clients, task)
+    if isinstance(task, DescribesItself):
+        view.say(task.describe())
+    try:
+        folder.root.mkdir(parents=True, exist_ok=True)
+        with exclusive(folder.root):
+            if folder.genesis.exists():
+                federation = local_folder.reopen(folder, chosen.private)
+            else:
+                federation = local_folder.found(folder, chosen, start)
+            outcome = _on_own_loop(LocalRun(federation, chosen, task, start, view).run())
+    except OSError as error:
+        raise RunError(
+            f"cannot write the run: {error}. Nothing committed is lost:"
+            f" put that right, then run again with --out {folder.root}"
+        ) from None
+    finally:
+        view.stop()
+    _require_success(outcome.state, folder, view.last_failure)
+    return _result(outcome, folder)
+
+
+def _new_folder() -> Path:
+    stem = time.strftime("%Y%m%d-%H%M%S")
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not (path := Path("runs", name).resolve()).exists())
+
+
+def _settled(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
+    chosen = parse_settings(merged(saved, given))
+    clients = standard_parties(chosen.clients, members=0).keys()
+    for client, row in chosen.willingness.items():
+        for name in sorted({client, *row} - clients):
+            last = f"client-{chosen.clients - 1}"
+            raise InputError(f"willingness: {name!r} is none of client-0 to {last}")
+    # In one process nothing is late but by a fault, and many clients should beat less often.
+    silence = max(2.0 if chosen.bus else 0.5, chosen.clients / 40)
+    local = {"deadlines": {"silence": silence, "join": silence}}
+    if chosen.bus:
+        local["broker"] = {"wait_s": 15}
+    return parse_settings(merged(local, saved, given))
+
+
+def _ready_task(task: Task | None, settings: Settings) -> Task:
+    if task is None:
+        task = load_task(settings, clients=settings.clients, seed=settings.rules.seed)
+    elif settings.task or settings.csv or settings.data:
+        raise InputError("`task`, `csv` and `data` cannot be combined with a task object")
+    elif isinstance(task, type):
+        raise InputError(f"the task is a class: pass {task.__name__}() instead")
+    prepare_task(task, settings, range(settings.clients))
+    return task
+
+
+def _on_own_loop(work: Coroutine[Any, Any, T]) -> T:
+    """On a thread, since the caller may be inside an event loop already, as in a notebook."""
+    loop = asyncio.new_event_loop()
+    running = loop.create_task(work)
+
+    def serve() -> T:
+        try:
+            return loop.run_until_complete(running)
+        finally:
+            loop.run_until_complete(loop.shutdown_asyncgens())
+
+    try:
+        with ThreadPoolExecutor(1, "dppfl-loop") as thread:
+            try:
+                return thread.submit(serve).result()
+            except KeyboardInterrupt:
+                loop.call_soon_threadsafe(running.cancel)
+                raise
+    finally:
+        loop.close()
+
+
+def _require_success(state: State, folder: RunFolder, last_failure: str | None) -> None:
+    standing, record = state.standing, state.record
+    if state.round.halt:
+        raise RunError(
+            f"the run halted in round {state.round.number}: {state.round.halt.words}."
+            f" `dppfl abandon {folder.root}` gives up this round's seal, at a price in privacy"
+        )
+    if standing.committed and standing.ending and not standing.ending.failed:
+        return
+    assert record is not None and record.skip_reason is not None
+    cause = f"{standing.skips_in_a_row} rounds in a row were skipped ({record.skip_reason.words})"
+    if standing.ending is not Ending.TOO_MANY_SKIPS:
+        cause = record.skip_reason.words
+    shown = f"\nThe last error was at {last_failure}" if last_failure else ""
+    raise RunError(
+        f"the run stopped with {standing.committed} of {standing.rounds} rounds committed:"
+        f" {cause}.{shown}"
+    )
+
+
+def _result(outcome: Outcome, folder: RunFolder) -> Result:
+    state = outcome.state
+    rounds = [RoundResult.of(past, state) for past in outcome.rounds]
+    return Result(
+        weights=outcome.model.weights(),
+        rounds=rounds,
+        rounds_committed=state.standing.committed,
+        accuracy=next((each.accuracy for each in reversed(rounds) if each.committed), None),
+        ending=str(state.standing.ending),
+        model=folder.model,
+        out=folder.root,
+        federation=state.charter.federation.hex(),
+    )

@@ -1,0 +1,145 @@
+"""The live view of a run, on standard error."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from dppfl.agents.base import Note
+from dppfl.protocol.state import RoundRecord, Stage, State
+from dppfl.runtime.history import PastRound
+
+_NAMES_SHOWN = 6
+_PHASES = {
+    Stage.OPENING: "open",
+    Stage.READY: "training and escrow",
+    Stage.UPLOAD: "upload",
+    Stage.SEALED: "recover and commit",
+    Stage.HALTED: "halted",
+}
+
+
+def some_of(names: Iterable[str]) -> str:
+    listed = sorted(names, key=lambda name: (len(name), name))
+    more = len(listed) - _NAMES_SHOWN
+    return ", ".join(listed[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _groups(groups: Iterable[tuple[str, ...]]) -> str:
+    sizes = Counter(map(len, groups))
+    nouns = ((3, "triple"), (2, "pair"))
+    return " + ".join(_counted(sizes[size], noun) for size, noun in nouns if sizes[size])
+
+
+def _score(value: float) -> str:
+    return f"{value:.2%}" if 0 <= value <= 1 else f"{value:.4g}"
+
+
+def _headline(past: PastRound, state: State) -> Text:
+    record = past.record
+    parts = [f"{len(record.counted)} of {len(state.clients)} clients"]
+    if record.outcome != "committed":
+        parts = [(record.skip_reason or "by the operator").replace("_", " ")]
+    elif record.waves:
+        parts.append(_groups(record.waves[0]))
+    for name, value in (("validation", record.score), ("test", record.test_score)):
+        if value is not None:
+            parts.append(f"{name} {_score(value)}")
+    colour = "green" if record.outcome == "committed" else "yellow"
+    return Text.assemble(
+        (f"Round {record.number} ", "bold"),
+        (record.outcome, colour),
+        f": {', '.join(parts)}, {past.seconds:.2f} s",
+    )
+
+
+def _details(record: RoundRecord) -> Iterable[tuple[str, str]]:
+    by_reason = defaultdict(list)
+    for name, reason in record.dropped.items():
+        by_reason[reason.words].append(name)
+    for words, names in sorted(by_reason.items()):
+        yield f"dropped, {words}: {some_of(names)}", "yellow"
+    for wave, groups in enumerate(record.waves[1:], 1):
+        names = [name for group in groups for name in group]
+        yield f"regrouping (wave {wave}): {some_of(names)} as {_groups(groups)}", "cyan"
+    if record.capped:
+        yield f"weight capped at half the total: {record.capped}", "cyan"
+    if record.recovered_sums:
+        lost = some_of(record.lost_members) or "a member"
+        sums = _counted(record.recovered_sums, "mask sum")
+        yield f"committee recovery: {lost} timed out; the next holder published {sums}", "magenta"
+    if record.unconfirmed_sums:
+        yield f"{_counted(record.unconfirmed_sums, 'mask sum')} with one signer only", "magenta"
+
+
+class Progress:
+    def __init__(self, *, shown: bool) -> None:
+        self.console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self.last_failure: str | None = None
+        self._shown = shown
+        self._details_shown: set[object] = set()
+        self._state: State | None = None
+        self._awaited: Callable[[], list[str]] = list
+        self._spinner = Spinner("dots")
+        self._live = Live(
+            console=self.console, get_renderable=self._status, transient=True, redirect_stdout=False
+        )
+
+    def say(self, line: str | Text, style: str = "") -> None:
+        if self._shown:
+            self.console.print(line, style=style)
+
+    def warn(self, message: str) -> None:
+        self.console.print(f"Warning: {message}", style="yellow")
+
+    def began(self, state: State, awaited: Callable[[], list[str]]) -> None:
+        self._state, self._awaited = state, awaited
+        rules = state.rules
+        self.say(
+            f"{len(state.clients)} clients, a {rules.threshold}-of-{rules.members} committee,"
+            f" {state.layout.parameters:,} parameters."
+        )
+        self.say(f"Federation {state.charter.federation.hex()}", "dim")
+        if state.round.number > 1 or state.round.stage is not Stage.OPENING:
+            self.say(f"Resuming at round {state.round.number}.")
+        if self._shown and self.console.is_terminal:
+            self._live.start()
+
+    def stop(self) -> None:
+        self._live.stop()
+
+    def moved(self, state: State) -> None:
+        self._state = state
+
+    def closed(self, past: PastRound, state: State) -> None:
+        self._details_shown = set(list(self._details_shown)[-100:])
+        if self._shown:
+            self.say(_headline(past, state))
+            for line, style in _details(past.record):
+                self.say(f"    {line}", style)
+
+    def noted(self, agent: str, note: Note) -> None:
+        """One process holds every client's own log. A fault that they share is shown once."""
+        detail = str(note.fields.get("detail", "")).strip()
+        self.last_failure = f"{agent}: {detail}"
+        if detail not in self._details_shown:
+            self._details_shown.add(detail)
+            self.console.print(f"{agent} is {note.message}: {detail}", style="red")
+
+    def _status(self) -> Spinner:
+        if state := self._state:
+            phase = _PHASES[state.round.stage]
+            if state.round.wave and state.round.stage is Stage.UPLOAD:
+                phase += f", wave {state.round.wave}"
+            done = f"{state.standing.committed} of {state.standing.rounds} committed"
+            awaited = some_of(self._awaited())
+            line = f"Round {state.round.number} ({done}): {phase}"
+            self._spinner.update(text=Text(line + (f"; awaiting {awaited}" if awaited else "")))
+        return self._spinner

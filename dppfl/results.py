@@ -1,0 +1,50 @@
+"""What `dppfl.run` returns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dppfl.protocol.state import State
+from dppfl.runtime.history import PastRound
+from dppfl.schemas.task import Weights
+
+
+@dataclass(frozen=True)
+class RoundResult:
+    """Clients are given by index, from 0."""
+
+    number: int
+    committed: bool
+    clients: list[int]  # Those counted. Empty if the round was skipped.
+    dropped: dict[int, str]
+    groups: list[list[list[int]]]  # Each wave's. Waves after the first are regroupings.
+    recovered_sums: int  # Mask sums that a holder published in place of one that timed out.
+    accuracy: float | None  # On test data if the task has any, else on the validation set.
+    validation_accuracy: float | None
+    seconds: float
+
+    @classmethod
+    def of(cls, past: PastRound, state: State) -> "RoundResult":
+        record, parties = past.record, state.roster.parties
+        return cls(
+            number=record.number,
+            committed=record.outcome == "committed",
+            clients=sorted(parties[name].index for name in record.counted),
+            dropped={parties[name].index: str(why) for name, why in record.dropped.items()},
+            groups=[[[parties[name].index for name in g] for g in wave] for wave in record.waves],
+            recovered_sums=record.recovered_sums,
+            accuracy=record.score if record.test_score is None else record.test_score,
+            validation_accuracy=record.score,
+            seconds=past.seconds,
+        )
+
+
+@dataclass(frozen=True)
+class Result:
+    weights: Weights = field(repr=False)  # The final model's trained tensors.
+    rounds: list[RoundResult] = field(repr=False)
+    rounds_committed: int
+    accuracy: float | None
+    ending: str
+    model: Path
+    out: Path
+    federation: str  # The fingerprint that an auditor needs.

@@ -1,0 +1,132 @@
+"""Making a federation's genesis from its settings, its task and its parties' certificates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from dppfl.bus.model_file import load_weights
+from dppfl.learning.user_task import blame
+from dppfl.protocol.certificates import read_certificate
+from dppfl.protocol.model import Layout, Model, frozen_digest
+from dppfl.protocol.operator_rules import rules_problem
+from dppfl.protocol.state import Charter
+from dppfl.protocol.vectors import VectorStore, write_whole
+from dppfl.runtime.authority import Authority
+from dppfl.schemas import task as tasks
+from dppfl.schemas.decisions import Genesis
+from dppfl.schemas.errors import InputError
+from dppfl.schemas.primitives import Role
+from dppfl.schemas.rules import Deadlines, Rules
+
+
+def standard_parties(clients: int, members: int) -> dict[str, Role]:
+    return (
+        {"coordinator": Role.COORDINATOR, "committer": Role.COMMITTER}
+        | {f"member-{index}": Role.MEMBER for index in range(members)}
+        | {f"client-{index}": Role.CLIENT for index in range(clients)}
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Start:
+    """What a task brings to a run before its first round."""
+
+    model: Model
+    frozen: Mapping[str, NDArray[Any]]
+    metadata: str
+
+    @classmethod
+    def of(cls, task: tasks.Task, initial_model: str | None = None) -> "Start":
+        for method in ("initial_weights", "train"):
+            if not callable(getattr(task, method, None)):
+                raise InputError(
+                    f"a task needs a {method}() method; {type(task).__name__} has none"
+                )
+        with blame("the task cannot start"):
+            weights = task.initial_weights()
+            buffers = task.buffers() if isinstance(task, tasks.NamesBuffers) else ()
+            frozen = task.frozen_weights() if isinstance(task, tasks.HasFrozenWeights) else {}
+            metadata = task.metadata() if isinstance(task, tasks.HasMetadata) else ""
+        layout = Layout.of(weights, buffers)
+        if initial_model is not None:
+            weights = _from_file(Path(initial_model), layout, frozen)
+        return cls(Model.of(layout, weights), frozen, metadata)
+
+    def require_same_as(self, charter: Charter) -> None:
+        """Refuse a task other than the one that the federation was founded with."""
+        ours, theirs = set(self.model.layout.tensors), set(charter.tensors)
+        for tensor in sorted(ours ^ theirs, key=lambda tensor: tensor.name):
+            raise InputError(f"the task's model differs from the run's, at tensor {tensor.name!r}")
+        if frozen_digest(self.frozen) != charter.frozen:
+            raise InputError("the task's frozen weights differ from those that the run began with")
+
+
+def _from_file(path: Path, layout: Layout, frozen: Mapping[str, NDArray[Any]]) -> tasks.Weights:
+    stored = load_weights(path)
+    weights = {}
+    for tensor, dtype in zip(layout.tensors, layout.dtypes, strict=True):
+        found = stored.pop(tensor.name, None)
+        if found is None or found.shape != tensor.shape:
+            raise InputError(
+                f"initial_model: {path} lacks a tensor {tensor.name!r} of shape {tensor.shape}"
+            )
+        weights[tensor.name] = found.astype(dtype)
+    for name, found in stored.items():
+        if name not in frozen:
+            raise InputError(f"initial_model: {path} has a tensor {name!r} that the model lacks")
+        if frozen_digest({name: found}) != frozen_digest({name: frozen[name]}):
+            raise InputError(f"initial_model: frozen tensor {name!r} differs from the task's own")
+    Layout.of(weights)  # Refuses values that are not finite.
+    return weights
+
+
+def require_workable(rules: Rules, clients: int, task: tasks.Task) -> None:
+    if problem := rules_problem(rules, clients):
+        raise InputError(problem)
+    if rules.weighting == "samples" and not isinstance(task, tasks.CountsSamples):
+        raise InputError('weighting = "samples" needs a task with a samples(client) method')
+    if rules.patience and not isinstance(task, tasks.Evaluates):
+        raise InputError("patience needs a task with an evaluate(weights) method")
+    if rules.cohort_size and not isinstance(task, tasks.GatesCohorts):
+        raise InputError("cohort_size needs a task with a holdout_score(weights) method")
+
+
+def split_into_cohorts(clients: Sequence[str], size: int | None) -> tuple[tuple[str, ...], ...]:
+    """Runs of consecutive clients, none shorter than `size`."""
+    count = len(clients) // size if size else 0
+    edges = [len(clients) * index // count for index in range(count + 1)] if count else []
+    return tuple(tuple(clients[edges[index] : edges[index + 1]]) for index in range(count))
+
+
+def make_genesis(
+    authority: Authority,
+    certificates: Sequence[bytes],
+    start: Start,
+    vectors: VectorStore,
+    *,
+    rules: Rules,
+    rounds: int,
+    deadlines: Deadlines,
+    unix_ms: int,
+) -> bytes:
+    """Sign the genesis, and put the initial model in `vectors` for the committer to send."""
+    subjects = [read_certificate(each, authority.certificate) for each in certificates]
+    clients = [subject.name for subject in subjects if subject.role is Role.CLIENT]
+    committer = next(subject.name for subject in subjects if subject.role is Role.COMMITTER)
+    data = start.model.data
+    genesis = Genesis(
+        authority=authority.certificate,
+        certificates=tuple(certificates),
+        cohorts=split_into_cohorts(clients, rules.cohort_size),
+        rules=rules,
+        rounds=rounds,
+        deadlines=deadlines,
+        tensors=start.model.layout.tensors,
+        model=write_whole(vectors.create(0, committer, data.nbytes), data),
+        frozen=frozen_digest(start.frozen),
+        metadata=start.metadata,
+    )
+    return authority.signer.sign(genesis, round=0, sent_ms=unix_ms).raw

@@ -1,0 +1,41 @@
+"""What happened in each closed round, kept beside the bookmark so that a resumed run knows it."""
+
+import time
+from pathlib import Path
+
+import msgspec
+
+from dppfl.protocol.state import RoundRecord, State
+from dppfl.schemas.primitives import Frozen
+
+
+class PastRound(Frozen, frozen=True):
+    record: RoundRecord
+    seconds: float
+
+
+class History:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._began = time.perf_counter()
+        lines = path.read_bytes() if path.exists() else b""
+        self.rounds: list[PastRound] = msgspec.json.Decoder(PastRound).decode_lines(
+            whole := lines[: lines.rfind(b"\n") + 1]
+        )
+        if whole != lines:  # A write was interrupted.
+            path.write_bytes(whole)
+
+    def begin(self) -> None:
+        self._began = time.perf_counter()
+
+    def note(self, state: State) -> PastRound | None:
+        """The round that has just closed, if it is news."""
+        record = state.record
+        if record is None or (self.rounds and self.rounds[-1].record.number >= record.number):
+            return None
+        past = PastRound(record, time.perf_counter() - self._began)
+        self.begin()
+        self.rounds.append(past)
+        with self._path.open("ab") as file:
+            file.write(msgspec.json.encode(past) + b"\n")
+        return past

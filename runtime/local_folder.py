@@ -1,0 +1,150 @@
+"""The folders of a run whose agents all share one process: founding one, and reopening it."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from dppfl.bus.run_folder import RunFolder, unfinished_path, write_atomically
+from dppfl.bus.vector_folder import VectorFolder
+from dppfl.protocol.state import State
+from dppfl.runtime.authority import Authority, new_key
+from dppfl.runtime.clock import unix_ms
+from dppfl.runtime.founding import Start, make_genesis, standard_parties
+from dppfl.runtime.private import make_private_folder
+from dppfl.schemas.envelope import Signer, pack, parse, unpack
+from dppfl.schemas.errors import InputError
+from dppfl.schemas.primitives import OPERATOR, Frozen
+from dppfl.schemas.reasons import RefusedError
+from dppfl.schemas.settings import Settings, flattened, read_toml
+
+RUN_FORMAT = 1
+_OF_ONE_CALL = ("out", "private", "extend")
+_FREE_TO_CHANGE = (*_OF_ONE_CALL, "dropout", "member_dropout", "deadlines", "download", "broker")
+_CHANGE_BY_EXTENDING = (
+    *("rounds", "willingness"),
+    *("task", "data", "csv", "label", "table", "mnist"),
+)
+
+
+class _Identities(Frozen, frozen=True):
+    format: int
+    keys: dict[str, bytes]
+
+
+@dataclass(frozen=True, repr=False)
+class LocalFederation:
+    folder: RunFolder
+    private: Path
+    genesis: bytes
+    signers: dict[str, Signer]  # The operator's too.
+
+
+def saved_settings(folder: RunFolder) -> dict[str, Any]:
+    """What a run began with. Empty if the folder is new, and refused if it holds anything else."""
+    if not folder.settings.is_file():
+        if folder.root.exists() and not folder.root.is_dir():
+            raise InputError(f"out: {folder.root} is a file, not a folder")
+        if set(folder.root.glob("*")) - {unfinished_path(folder.settings)}:
+            raise InputError(f"out: {folder.root} is not empty and holds no run; name a new folder")
+        return {}
+    saved = read_toml(folder.settings)
+    if (found := saved.pop("run_format", None)) != RUN_FORMAT:
+        problem = f"has run format {found}: upgrade dppfl" if found else "is not a run's own file"
+        raise InputError(f"out: {folder.settings} {problem}; or name a new folder")
+    return saved
+
+
+def save_settings(folder: RunFolder, settings: Settings) -> None:
+    kept = {key: value for key, value in flattened(settings).items() if key not in _OF_ONE_CALL}
+    write_atomically(folder.settings, tomli_w.dumps({"run_format": RUN_FORMAT} | kept).encode())
+
+
+def require_same_run(folder: RunFolder, old: Settings, new: Settings) -> None:
+    before, after = flattened(old), flattened(new)
+    for key in sorted(before.keys() | after.keys()):
+        if before.get(key) == after.get(key) or key in _FREE_TO_CHANGE:
+            continue
+        if key in _CHANGE_BY_EXTENDING and new.extend:
+            continue
+        way = "add --extend to go on with it, or " if key in _CHANGE_BY_EXTENDING else ""
+        raise InputError(
+            f"{folder.root} holds a run with another `{key}` ({before.get(key)!r:.80});"
+            f" {way}name a new folder for a new run"
+        )
+
+
+def _private_folder(folder: RunFolder, private: str | None, federation: bytes) -> Path:
+    root = Path(private) if private else folder.root.with_name(f"{folder.root.name}.private")
+    if root.is_relative_to(folder.root):
+        raise InputError("private: the keys must lie outside the run's folder, which is public")
+    return root / federation.hex()[:16]
+
+
+def found(folder: RunFolder, settings: Settings, start: Start) -> LocalFederation:
+    """The genesis is written last, so a founding that was cut short is simply done again."""
+    if folder.ledger.exists() or any(folder.log.glob("*.log")):
+        raise InputError(f"{folder.root} holds a log but has lost {folder.genesis.name}")
+    authority = Authority.create(new_key())
+    private = _private_folder(folder, settings.private, authority.signer.federation)
+    make_private_folder(private.parent)
+    save_settings(folder, settings)
+
+    parties = standard_parties(settings.clients, settings.rules.members)
+    keys = {name: new_key() for name in parties}
+    certificates = [authority.issue(name, parties[name], keys[name].public_key()) for name in keys]
+    raw = {
+        name: key.private_bytes_raw() for name, key in (keys | {OPERATOR: authority.key}).items()
+    }
+    write_atomically(make_private_folder(private) / "identities", pack(_Identities(1, raw)), 0o600)
+    genesis = make_genesis(
+        authority,
+        certificates,
+        start,
+        VectorFolder(folder.vectors),
+        rules=settings.rules,
+        rounds=settings.rounds,
+        deadlines=settings.deadlines,
+        unix_ms=unix_ms(),
+    )
+    write_atomically(folder.genesis, genesis)
+    return reopen(folder, settings.private)
+
+
+def reopen(folder: RunFolder, private_root: str | None) -> LocalFederation:
+    try:
+        genesis = folder.genesis.read_bytes()
+        federation = parse(genesis).federation
+        private = _private_folder(folder, private_root, federation)
+        identities = unpack((private / "identities").read_bytes(), _Identities)
+    except (OSError, RefusedError) as error:
+        raise InputError(
+            f"cannot reopen {folder.root}: {error}."
+            " If its keys lie elsewhere, name their folder with --private"
+        ) from None
+    signers = {
+        name: Signer(federation, name, Ed25519PrivateKey.from_private_bytes(key))
+        for name, key in identities.keys.items()
+    }
+    return LocalFederation(folder, private, genesis, signers)
+
+
+def log_bytes_to_come(state: State) -> int:
+    """The vectors of the rounds still to commit, if nobody drops out."""
+    mask_sums = len(state.committee.holder_sets) * max(1, len(state.roster.cohorts))
+    one_round = (len(state.clients) + mask_sums) * state.vector_bytes + state.layout.model_bytes
+    return one_round * (state.standing.rounds - state.standing.committed)
+
+
+def disk_warning(folder: Path, state: State) -> str | None:
+    needed, free = log_bytes_to_come(state), shutil.disk_usage(folder).free
+    if needed <= free:
+        return None
+    return (
+        f"This run's log will take about {needed / 1e9:,.1f} GB, and the disk has"
+        f" {free / 1e9:,.1f} GB free. If it fills up the run stops, and resumes once there is"
+        " room: `dppfl prune` makes some."
+    )

@@ -1,0 +1,184 @@
+"""A whole federation in one process."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from dppfl.agents.base import Agent, Note
+from dppfl.agents.coordinator import Coordinator
+from dppfl.agents.dropout import Dropout
+from dppfl.bus.disk import DiskBus
+from dppfl.bus.interface import Bus
+from dppfl.bus.model_file import save_model
+from dppfl.bus.vector_folder import VectorFolder
+from dppfl.chaincode_adapter.embedded import EmbeddedLedger
+from dppfl.chaincode_adapter.interface import Ledger
+from dppfl.protocol.chain import Chain
+from dppfl.protocol.model import Model
+from dppfl.protocol.state import Stage, State
+from dppfl.protocol.statements import Verifier
+from dppfl.protocol.vectors import read_whole
+from dppfl.runtime.casting import make_agent
+from dppfl.runtime.clock import unix_ms
+from dppfl.runtime.founding import Start
+from dppfl.runtime.history import History, PastRound
+from dppfl.runtime.local_folder import LocalFederation, disk_warning, save_settings
+from dppfl.runtime.node import Node, has_ended
+from dppfl.schemas.decisions import Amend
+from dppfl.schemas.errors import InputError
+from dppfl.schemas.primitives import OPERATOR, Role
+from dppfl.schemas.settings import Settings
+from dppfl.schemas.task import Task
+from dppfl.schemas.topics import Topic
+
+
+class Observer(Protocol):
+    def began(self, state: State, awaited: Callable[[], list[str]]) -> None: ...
+
+    def moved(self, state: State) -> None: ...
+
+    def closed(self, past: PastRound, state: State) -> None: ...
+
+    def noted(self, agent: str, note: Note) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
+@dataclass(frozen=True, repr=False)
+class Outcome:
+    state: State
+    model: Model
+    rounds: list[PastRound]
+
+
+def make_ledger(federation: LocalFederation, settings: Settings, verifier: Verifier) -> Ledger:
+    if settings.fabric is None:
+        return EmbeddedLedger(federation.folder.ledger, verifier)
+    from dppfl.chaincode_adapter.fabric_ledger import FabricLedger
+
+    return FabricLedger(settings.fabric, federation.signers[OPERATOR].federation)
+
+
+@contextlib.asynccontextmanager
+async def open_bus(federation: LocalFederation, settings: Settings) -> AsyncIterator[Bus]:
+    if settings.bus is not None:
+        from dppfl.runtime.mirror import mirrored_bus
+
+        async with mirrored_bus(federation, settings) as remote:
+            yield remote
+        return
+    bus = DiskBus(federation.folder.log)
+    try:
+        await bus.start()
+        yield bus
+    finally:
+        await bus.close()
+
+
+class LocalRun:
+    def __init__(
+        self,
+        federation: LocalFederation,
+        settings: Settings,
+        task: Task,
+        start: Start,
+        observer: Observer,
+    ) -> None:
+        self._federation, self._settings, self._observer = federation, settings, observer
+        self._task, self._start = task, start
+        self._vectors = VectorFolder(federation.folder.vectors)
+        self._history = History(federation.private / "rounds.jsonl")
+        self._began = False
+
+    async def run(self) -> Outcome:
+        federation, settings, verifier = self._federation, self._settings, Verifier()
+        async with contextlib.AsyncExitStack() as stack:
+            bus = await stack.enter_async_context(open_bus(federation, settings))
+            ledger = make_ledger(federation, settings, verifier)
+            await ledger.start()
+            stack.push_async_callback(ledger.close)
+            node = Node(
+                genesis=federation.genesis,
+                make_agents=lambda chain: self._make_agents(chain, verifier, bus),
+                bus=bus,
+                vectors=self._vectors,
+                private=federation.private,
+                ledger=ledger,
+                relays=True,
+                vectors_travel=settings.bus is not None,
+                keeps_vectors=True,
+                verifier=verifier,
+                dropouts=self._dropouts(),
+                until=lambda state: has_ended(state) or state.round.stage is Stage.HALTED,
+                on_chain=self._ledger_moved,
+                on_note=self._observer.noted,
+            )
+            state = await node.run()
+        model = Model(state.layout, read_whole(self._vectors, state.standing.model))
+        if state.standing.committed:
+            save_model(federation.folder.model, model, state.charter.metadata, self._start.frozen)
+        return Outcome(state, model, self._history.rounds)
+
+    async def _prepare(self, state: State, bus: Bus) -> None:
+        """Refuse to run a finished run again, and put any change of terms to the ledger."""
+        settings, standing, folder = self._settings, state.standing, self._federation.folder
+        self._start.require_same_as(state.charter)
+        succeeded = standing.ending is not None and not standing.ending.failed
+        if settings.extend and settings.rounds <= standing.committed:
+            raise InputError(f"rounds: the run has committed {standing.committed}; ask for more")
+        if succeeded and not settings.extend:
+            if folder.model.exists():
+                raise InputError(
+                    f"{folder.root} holds a finished run. Name a new folder, or add --extend"
+                    " and more --rounds to go on with it"
+                )
+            return
+        save_settings(folder, settings)
+        # The file must never be taken for the model of the rounds to come.
+        folder.model.unlink(missing_ok=True)
+        terms = (settings.rounds, settings.deadlines)
+        if standing.ending or terms != (standing.rounds, standing.deadlines):
+            operator = self._federation.signers[OPERATOR]
+            order = operator.sign(Amend(standing.orders + 1, *terms), round=0, sent_ms=unix_ms())
+            await bus.publish(Topic.OPERATOR, OPERATOR, [order.raw])
+
+    async def _make_agents(self, chain: Chain, verifier: Verifier, bus: Bus) -> Sequence[Agent]:
+        federation, state = self._federation, chain.state
+        await self._prepare(state, bus)
+        agents = [
+            make_agent(
+                federation.signers[name],
+                party.role,
+                chain,
+                verifier,
+                private=federation.private,
+                task=self._task,
+                willingness=self._settings.willingness.get(name),
+            )
+            for name, party in state.roster.parties.items()
+            if party.role is not Role.OPERATOR and name in federation.signers
+        ]
+        [coordinator] = [agent for agent in agents if isinstance(agent, Coordinator)]
+        self._observer.began(state, lambda: coordinator.awaited)
+        if warning := disk_warning(federation.folder.root, state):
+            self._observer.warn(warning)
+        self._history.begin()
+        self._began = True
+        return agents
+
+    def _dropouts(self) -> dict[str, Dropout]:
+        chances = {"client-": self._settings.dropout, "member-": self._settings.member_dropout}
+        return {
+            name: Dropout(name, chance)
+            for prefix, chance in chances.items()
+            for name in self._federation.signers
+            if chance and name.startswith(prefix)
+        }
+
+    def _ledger_moved(self, chain: Chain) -> None:
+        past = self._history.note(chain.state)
+        if self._began:
+            if past:
+                self._observer.closed(past, chain.state)
+            self._observer.moved(chain.state)

@@ -1,0 +1,80 @@
+"""Carries out one agent's publications and submissions, in the order that it asked for them."""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+import structlog
+
+from dppfl.agents.base import Publish, Submit
+from dppfl.bus.interface import Bus
+from dppfl.bus.vector_folder import VectorFolder
+from dppfl.chaincode_adapter.interface import Ledger, LedgerUnavailableError
+from dppfl.runtime.courier import records_for
+from dppfl.schemas.envelope import Signer
+from dppfl.schemas.reasons import Refusal, RefusedError
+
+RECORDS_AT_ONCE = 16
+LONGEST_RETRY_S = 5.0
+# A restart or a second copy repeats a decision, and a revocation may overtake one.
+_RACES = (Refusal.WRONG_STEP, Refusal.REVOKED)
+
+log = structlog.get_logger()
+
+
+class Outbox:
+    def __init__(
+        self,
+        signer: Signer,
+        bus: Bus,
+        ledger: Ledger | None,
+        vectors: VectorFolder,
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+        *,
+        chunked: bool,
+    ) -> None:
+        self._signer, self._bus, self._ledger, self._vectors = signer, bus, ledger, vectors
+        self._spawn, self._chunked = spawn, chunked
+        self._queue: deque[Publish | Submit] = deque()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._queue
+
+    def put(self, effect: Publish | Submit) -> None:
+        self._queue.append(effect)
+        if len(self._queue) == 1:
+            self._spawn(self._drain())
+
+    async def _drain(self) -> None:
+        while self._queue:
+            effect = self._queue[0]
+            await (self._publish(effect) if isinstance(effect, Publish) else self._submit(effect))
+            self._queue.popleft()
+
+    async def _publish(self, effect: Publish) -> None:
+        event = effect.event
+        records: Iterator[bytes] = iter([event.raw])
+        if self._chunked:
+            records = records_for(self._signer, event, self._vectors)
+        while batch := list(itertools.islice(records, RECORDS_AT_ONCE)):
+            await self._bus.publish(event.payload.topic, self._signer.name, batch)
+
+    async def _submit(self, effect: Submit) -> None:
+        assert self._ledger is not None, "only the committer submits, and it needs a ledger"
+        event, pause = effect.decision, 0.1
+        about = {"decision": type(event.payload).__name__, "round": event.round}
+        while True:
+            try:
+                await self._ledger.submit(event.raw, self._vectors)
+            except LedgerUnavailableError as error:
+                log.warning("the ledger did not answer; trying again", reason=str(error), **about)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, LONGEST_RETRY_S)
+                continue
+            except RefusedError as refusal:
+                report = log.debug if refusal.reason in _RACES else log.error
+                report("the ledger refused a decision", reason=str(refusal), **about)
+            return

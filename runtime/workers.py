@@ -1,0 +1,64 @@
+"""The threads that run agents' jobs. AES, BLAKE3 and NumPy all release the interpreter's lock."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from dppfl.agents.base import Job
+from dppfl.protocol.model import Model
+from dppfl.protocol.state import State
+from dppfl.protocol.vectors import VectorStore, read_whole
+from dppfl.schemas.primitives import VectorRef
+
+MOST_THREADS = 16  # Past this, memory bandwidth and the interpreter's lock leave no gain.
+
+
+class Workers:
+    def __init__(self, vectors: VectorStore) -> None:
+        self.vectors = vectors
+        self._threads = min(os.cpu_count() or 1, MOST_THREADS)
+        self._vector_pool = ThreadPoolExecutor(self._threads, "dppfl-vectors")
+        self._task_pool = ThreadPoolExecutor(1, "dppfl-task")
+        self._model: tuple[VectorRef, Model] | None = None
+        self._model_lock = threading.Lock()
+
+    def submit(self, job: Job) -> Future[Any]:
+        return (self._task_pool if job.calls_task else self._vector_pool).submit(job.run, self)
+
+    def close(self) -> None:
+        # A user's training may go on for hours, and touches none of our files.
+        self._task_pool.shutdown(wait=False, cancel_futures=True)
+        self._vector_pool.shutdown(cancel_futures=True)
+
+    def model(self, state: State) -> Model:
+        ref = state.standing.model
+        with self._model_lock:
+            if self._model is None or self._model[0] != ref:
+                self._model = None  # Free the old one first.
+                self._model = ref, Model(state.layout, read_whole(self.vectors, ref))
+            return self._model[1]
+
+    def each(self, work: Callable[[int], None], count: int) -> None:
+        """Work through the indices, with the help of any thread that has nothing else to do."""
+        indices = iter(range(count))
+
+        def drain() -> None:
+            try:
+                for index in indices:
+                    work(index)
+            finally:
+                list(indices)  # After a failure, the helpers stop too.
+
+        helpers = []
+        with contextlib.suppress(RuntimeError):  # The pool is closing.
+            for _ in range(min(count, self._threads) - 1):
+                helpers.append(self._vector_pool.submit(drain))
+        try:
+            drain()
+        finally:
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()

@@ -1,0 +1,178 @@
+"""A run's settings, and the reading of settings from TOML files, options and keywords."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePath
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, field
+
+from dppfl.schemas import limits
+from dppfl.schemas.bus_settings import BusSettings
+from dppfl.schemas.errors import InputError
+from dppfl.schemas.events import Willingness
+from dppfl.schemas.fabric_settings import FabricSettings
+from dppfl.schemas.primitives import Name
+from dppfl.schemas.rules import FEWEST_CLIENTS, Deadlines, Rounds, Rules
+from dppfl.schemas.task_settings import TaskSettings
+
+MAX_SETTINGS_BYTES = 16 * 1024 * 1024
+
+S = TypeVar("S")
+Probability = Annotated[float, Meta(ge=0, le=1)]
+
+_PATH_KEYS = {
+    "": ("task", "data", "csv", "initial_model", "out", "private"),
+    "table": ("validation", "holdout"),
+    "broker": ("ca_file", "certificate_file", "key_file", "password_file"),
+    "fabric": ("msp", "tls_ca", "tls_certificate", "tls_key"),
+}
+
+
+class Settings(TaskSettings, kw_only=True, frozen=True):
+    """Users write the fields of `rules` at the top level, beside these."""
+
+    clients: Annotated[int, Meta(ge=FEWEST_CLIENTS, le=limits.MAX_CLIENTS)] = 20
+    rounds: Rounds = 10
+    rules: Rules = field(default_factory=Rules)
+    deadlines: Deadlines = field(default_factory=Deadlines)
+    willingness: dict[Name, Willingness] = {}
+    initial_model: str | None = None
+    dropout: Probability = 0.0
+    member_dropout: Probability = 0.0
+
+    out: str | None = None
+    private: str | None = None  # Where the keys go. Unset: beside `out`.
+    extend: bool = False
+    bus: str | None = None
+    broker: BusSettings = field(default_factory=BusSettings)
+    fabric: FabricSettings | None = None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A file's settings, with the paths in it taken from the file's own folder."""
+    try:
+        if path.stat().st_size > MAX_SETTINGS_BYTES:
+            raise InputError(f"{path} is larger than {MAX_SETTINGS_BYTES >> 20} MiB")
+        given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return with_absolute_paths(_with_plain_keys(given), path.parent)
+    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"cannot read {path} as TOML in UTF-8: {error}") from None
+
+
+def _with_plain_keys(table: dict[str, Any], depth: int = 0) -> dict[str, Any]:
+    """Let `Min-Clients` mean `min_clients`. Keys that are the user's own names stay as typed."""
+    plain: dict[str, Any] = {}
+    for key, value in table.items():
+        name = re.sub(r"[- ]", "_", key.strip().lower())
+        if name in plain:
+            raise InputError(f"`{name}` is set twice")
+        is_section = isinstance(value, dict) and depth == 0 and name != "willingness"
+        plain[name] = _with_plain_keys(value, depth + 1) if is_section else value
+    return plain
+
+
+def with_absolute_paths(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    settled = {k: dict(v) if isinstance(v, Mapping) else v for k, v in given.items()}
+    for section, keys in _PATH_KEYS.items():
+        table = settled.get(section) if section else settled
+        for key in keys:
+            if isinstance(table, dict) and isinstance(table.get(key), str | PurePath):
+                if not str(table[key]):
+                    raise InputError(f"`{key}` is empty; it must name a file or folder")
+                table[key] = str((folder / Path(table[key]).expanduser()).resolve())
+    return settled
+
+
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, key by key within a section."""
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+            result[key] = {**result[key], **value} if both else value
+    return result
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` or `SECTION.KEY=VALUE`. A value that is not TOML is taken as text."""
+    layers = []
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not key:
+            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        layers.append(_with_plain_keys(value))
+    return merged(*layers)
+
+
+def parse_settings(given: Mapping[str, Any]) -> Settings:
+    if "rules" in given:
+        raise InputError("unknown setting `rules`: write its keys at the top level")
+    rules = {key: value for key, value in given.items() if key in Rules.__struct_fields__}
+    others = {key: value for key, value in given.items() if key not in rules}
+    return convert_settings(others | {"rules": rules}, Settings)
+
+
+def convert_settings(given: Mapping[str, Any], shape: type[S]) -> S:
+    """Validate settings, and name the one that is wrong."""
+    try:
+        return msgspec.convert(
+            msgspec.to_builtins(given, enc_hook=_plain_value), shape, strict=False
+        )
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at ")
+    path = re.sub(r"^(`key` in )?`\$(\.rules)?\.?|`$|\[\.\.\.\]", "", place)
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        close = difflib.get_close_matches(unknown[1], _known_keys(shape), n=1)
+        hint = f"; did you mean `{close[0]}`?" if close else ""
+        raise InputError(f"unknown setting `{path + '.' if path else ''}{unknown[1]}`{hint}")
+    if problem.startswith("Invalid enum value"):
+        problem += f"; choose one of {', '.join(_known_keys(shape)[path])}"
+    raise InputError(f"setting `{path}`: {problem}" if path else problem)
+
+
+def _plain_value(value: object) -> object:
+    if isinstance(value, PurePath):
+        return str(value)
+    if hasattr(value, "item"):  # A NumPy number.
+        return value.item()
+    raise InputError(f"a {type(value).__name__} cannot be a setting's value")
+
+
+def _known_keys(shape: Any) -> dict[str, tuple[str, ...]]:
+    """Each setting's dotted name, with its choices if it has a fixed few."""
+
+    def walk(kind: msgspec.inspect.Type, path: str) -> dict[str, tuple[str, ...]]:
+        match kind:
+            case msgspec.inspect.UnionType(types=options):
+                found = [walk(option, path) for option in options]
+                return {key: value for part in reversed(found) for key, value in part.items()}
+            case msgspec.inspect.StructType(fields=fields):
+                prefix = "" if path in ("", "rules") else f"{path}."
+                found = [walk(each.type, prefix + each.name) for each in fields]
+                return {path: ()} | {key: value for part in found for key, value in part.items()}
+            case msgspec.inspect.LiteralType(values=values):
+                return {path: tuple(map(str, values))}
+        return {path: ()}
+
+    return walk(msgspec.inspect.type_info(shape), "")
+
+
+def flattened(settings: Settings) -> dict[str, Any]:
+    """The settings as users write them, so that `parse_settings` gives them back."""
+
+    def without_none(table: dict[str, Any]) -> dict[str, Any]:
+        kept = ((key, value) for key, value in table.items() if value is not None)
+        return {key: without_none(v) if isinstance(v, dict) else v for key, v in kept}
+
+    plain = msgspec.to_builtins(settings)
+    return without_none(plain.pop("rules") | plain)
