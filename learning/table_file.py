@@ -275,7 +275,7 @@ def _no_such_columns(
     close = get_close_matches(absent[0], present, n=1)
     return InputError(
         f"{path} has no column {quoted(absent)}{reason}. Its columns are {quoted(present)}."
-        + (f" Is {close[0]!r} meant to be {absent[0]!r}?" if close else "")
+        + (f" The nearest to {absent[0]!r} is {close[0]!r}." if close else "")
     )
 
 

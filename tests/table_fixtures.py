@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from dppfl.agents.task_jobs import training_seed
 from dppfl.learning.table_task import load_table_task
 from dppfl.schemas.table_settings import TableSettings
 from dppfl.schemas.task import Context
@@ -40,15 +41,15 @@ def load(csv=None, label="outcome", *, clients=4, client=None, metadata=None, **
     return load_table_task(settings, clients=clients, seed=0, client=client, metadata=metadata)
 
 
-def plain_average(tasks, rounds=8, **context):
+def plain_average(tasks, rounds=8):
     """Federated averaging in the clear. `tasks[k]` trains client k."""
     weights = tasks[0].initial_weights()
     for done in range(rounds):
-        trained = [
-            task.train(
-                weights, Context(k, len(tasks), done + 1, done, rounds, 1000 * done + k, **context)
+        trained = []
+        for k, task in enumerate(tasks):
+            seed = training_seed(0, k, done + 1)
+            trained.append(
+                task.train(weights, Context(k, len(tasks), done + 1, done, rounds, seed))
             )
-            for k, task in enumerate(tasks)
-        ]
         weights = {name: np.mean([each[name] for each in trained], axis=0) for name in weights}
     return weights

@@ -89,7 +89,7 @@ REFUSED = {
     "no rows of data": HEADER,
     "has a header, but no rows": HEADER + "\n\n,,,\n",
     "no column 'outcome'. Its columns are 'Patient ID', 'age'": TEXT.replace("outcome", "result"),
-    "Is 'outcomes' meant to be 'outcome'": TEXT.replace("outcome", "outcomes"),
+    "nearest to 'outcome' is 'outcomes'": TEXT.replace("outcome", "outcomes"),
     "two columns named 'Age'": TEXT.replace("weight", "Age"),
     "no row with a value for the label": written(FRAME.assign(outcome=None)),
     "at least two classes": written(FRAME.assign(outcome="ill")),
