@@ -75,8 +75,8 @@ class _Federation:
 
     def record(self) -> bytes:
         decision = self._decision()
-        if known := self._get(Kind.HEIGHT, blake3(decision).hexdigest()):
-            return pack(Receipt(int(known), is_new=False))
+        if receipt := self._receipt(decision):
+            return pack(receipt)
         head, state = self._head(), self._state()
         writes = contract.apply(state, decision, self._verifier)
         if sums := self._sums_in(state, decision):
@@ -99,10 +99,10 @@ class _Federation:
 
     def plan(self) -> bytes:
         """What is left to send for a commit, or its receipt if it is recorded."""
-        if known := self._get(Kind.HEIGHT, blake3(self._decision()).hexdigest()):
-            return pack((Receipt(int(known), is_new=False), None))
+        if receipt := self._receipt(self._decision()):
+            return pack(receipt)
         sums = self._pending_sums()
-        return pack((None, replace(sums.plan, earlier=self._unchecked(sums))))
+        return pack(replace(sums.plan, earlier=self._unchecked(sums)))
 
     def check_range(self, first: str) -> bytes:
         sums = self._pending_sums()
@@ -132,6 +132,10 @@ class _Federation:
         # Without this, a genesis could take another federation's place.
         require(self._verifier.parse(decision).federation == self._federation, Refusal.FOREIGN)
         return decision
+
+    def _receipt(self, decision: bytes) -> Receipt | None:
+        height = self._get(Kind.HEIGHT, blake3(decision).hexdigest())
+        return Receipt(int(height), is_new=False) if height else None
 
     def _head(self) -> Head:
         if not (stored := self._get(Kind.HEAD)):

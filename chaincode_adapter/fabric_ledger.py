@@ -62,22 +62,28 @@ class FabricLedger:
                 return int(json.loads(status)["height"])
 
     async def submit(self, decision: bytes, vectors: VectorSource) -> int:
-        plan = Plan("digests")
-        if isinstance(parse(decision).payload, Commit):
-            known, found = await self._settle(lambda: self._plan(decision))
-            if known:
+        event = parse(decision)
+        if not isinstance(event.payload, Commit):
+            return await self._record({DECISION: decision})
+        plan = await self._plan(decision)
+        if isinstance(plan, Receipt):
+            return plan.height
+        try:
+            await self._check_ranges(decision, plan, vectors)
+        except RefusedError:
+            # The same commit may have landed meanwhile, from a try whose outcome was unknown.
+            if isinstance(known := await self._plan(decision), Receipt):
                 return known.height
-            plan = found or plan
-            try:
-                await self._check_ranges(decision, plan, vectors)
-            except RefusedError:
-                # The same commit may have landed meanwhile, from a try whose outcome was unknown.
-                known, _ = await self._settle(lambda: self._plan(decision))
-                if not known:
-                    raise
-                return known.height
-        transient = await _transient(decision, plan, plan.last, vectors)
-        return await self._settle(lambda: self._record(transient))
+            raise
+        height = await self._record(await _transient(decision, plan, plan.last, vectors))
+        if plan.aggregation != plan.asked:
+            log.warning(
+                "the round is too large for the aggregation that was asked for",
+                round=event.round,
+                asked=plan.asked,
+                done=plan.aggregation,
+            )
+        return height
 
     async def decisions(self, start: int) -> AsyncGenerator[bytes, None]:
         height, checkpoint = start, None
@@ -109,11 +115,12 @@ class FabricLedger:
             await asyncio.sleep(_ENTRY_POLL_S)
         return unpack(await self._gateway.evaluate("entry", self._federation, str(height)), Entry)
 
-    async def _plan(self, commit: bytes) -> tuple[Receipt | None, Plan | None]:
-        answer = await self._gateway.evaluate(
-            "plan", self._federation, transient={DECISION: commit}
+    async def _plan(self, commit: bytes) -> Plan | Receipt:
+        answer = await self._settle(
+            lambda: self._gateway.evaluate("plan", self._federation, transient={DECISION: commit})
         )
-        return unpack(answer, tuple[Receipt | None, Plan | None])
+        found: Plan | Receipt = unpack(answer, Plan | Receipt)  # type: ignore[arg-type]
+        return found
 
     async def _check_ranges(self, commit: bytes, plan: Plan, vectors: VectorSource) -> None:
         room = asyncio.Semaphore(_RANGES_AT_ONCE)
@@ -135,11 +142,14 @@ class FabricLedger:
             raise failures.exceptions[0] from None
 
     async def _record(self, transient: dict[str, bytes]) -> int:
-        endorsed = await self._gateway.endorse("record", self._federation, transient=transient)
-        receipt = unpack(endorsed.result, Receipt)
-        if receipt.is_new:
-            await self._gateway.commit(endorsed, _COMMIT_WAIT_S)
-        return receipt.height
+        async def attempt() -> int:
+            endorsed = await self._gateway.endorse("record", self._federation, transient=transient)
+            receipt = unpack(endorsed.result, Receipt)
+            if receipt.is_new:
+                await self._gateway.commit(endorsed, _COMMIT_WAIT_S)
+            return receipt.height
+
+        return await self._settle(attempt)
 
     async def _settle(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Try again after a race, and turn the contract's refusal back into `RefusedError`."""

@@ -19,8 +19,9 @@ Aggregation = Literal["chain", "chain+store", "digests"]
 Range = tuple[int, int]  # The first chunk, and the one after the last.
 
 
-class Plan(Frozen, frozen=True):
-    aggregation: Aggregation
+class Plan(Frozen, frozen=True, tag=True):
+    asked: Aggregation
+    aggregation: Aggregation  # Less than was asked, if the round is too large.
     vectors: tuple[VectorRef, ...] = ()
     last: Range = (0, 0)  # It travels with the commit itself.
     earlier: tuple[Range, ...] = ()  # Each needs a transaction of its own before the commit.
@@ -31,9 +32,9 @@ def plan_for(asked: Aggregation, vectors: Sequence[VectorRef]) -> Plan:
     total = len(vectors) * vectors[0].size
     narrowest = len(vectors) * vectors[0].chunk_size(0)
     if asked == "digests" or total > MAX_CHECKED_BYTES or narrowest > MAX_RANGE_BYTES:
-        return Plan("digests")
+        return Plan(asked, "digests")
     stored = asked == "chain+store" and total <= MAX_STORED_BYTES
     budget, chunks = STORED_RANGE_BYTES if stored else RANGE_BYTES, vectors[0].chunks
     width = chunks if total <= budget else max(1, budget // narrowest)
     *earlier, last = ((first, min(first + width, chunks)) for first in range(0, chunks, width))
-    return Plan("chain+store" if stored else "chain", tuple(vectors), last, tuple(earlier))
+    return Plan(asked, "chain+store" if stored else "chain", tuple(vectors), last, tuple(earlier))

@@ -49,6 +49,6 @@ class Entry(Frozen, frozen=True):
     decision: bytes
 
 
-class Receipt(Frozen, frozen=True):
+class Receipt(Frozen, frozen=True, tag=True):
     height: int
     is_new: bool  # False if it is recorded already, so that there is nothing to order.

@@ -8,6 +8,7 @@ import pytest
 from fabric_network import wait_for_height
 from ledger_history import STEPS, History
 from msgspec.structs import replace
+from structlog.testing import capture_logs
 
 from dppfl.chaincode_adapter.fabric_blocks import FabricHistory, add_block, read_history
 from dppfl.chaincode_adapter.fabric_gateway import FabricError, Gateway
@@ -157,7 +158,9 @@ async def test_uploads_enter_blocks_only_when_asked_for(fabric, gateway, aggrega
 
 async def test_a_round_too_wide_for_a_transaction_is_recorded_by_digests(fabric):
     async with sealed(fabric, clients=160, parameters=CHUNK_LENGTH) as (history, ledger):
-        await history.record(ledger, "commit")
+        with capture_logs() as logs:
+            await history.record(ledger, "commit")
+    assert (logs[0]["asked"], logs[0]["done"]) == ("chain", "digests")
     record = round_record(fabric, history)
     assert (record["aggregation"], record["ranges"]) == ("digests", 0)
 
