@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dppfl.learning.user_task import blame, load_user_task
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.table_settings import TableSettings
-from dppfl.schemas.task import ChecksItself, TakesPrivacy, Task
+from dppfl.schemas.task import ChecksClients, TakesPrivacy, Task
 from dppfl.schemas.task_settings import MnistSettings, TaskSettings
 
 
@@ -23,13 +23,11 @@ def load_task(
     """
     _refuse_unused(settings)
     task = _build(settings, clients=clients, seed=seed, client=client, metadata=metadata)
-    prepare_task(task, settings, () if client is None else (client,), metadata)
+    prepare_task(task, settings, () if client is None else (client,))
     return task
 
 
-def prepare_task(
-    task: Task, settings: TaskSettings, clients: Iterable[int], metadata: str | None = None
-) -> None:
+def prepare_task(task: Task, settings: TaskSettings, clients: Iterable[int]) -> None:
     """Apply the privacy budget, and refuse now if one of these local clients cannot train."""
     if settings.privacy is not None:
         if not isinstance(task, TakesPrivacy):
@@ -37,10 +35,10 @@ def prepare_task(
                 f"`privacy` needs a TorchTask or the MNIST task, not {type(task).__name__}"
             )
         task.use_privacy(settings.privacy)
-    if isinstance(task, ChecksItself):
+    if isinstance(task, ChecksClients):
         for client in clients:
             with blame(f"the task of client {client} cannot start"):
-                task.check(client, metadata)
+                task.check_client(client)
 
 
 def _build(

@@ -57,7 +57,7 @@ def read_folder(folder: Path) -> Digits:
         if (path := _find(folder, name)) is None:
             raise InputError(f"{folder} has no {name} or {name}.gz; --download fetches it")
         arrays.append(_read_idx(path, (SIDE, SIDE) if "images" in name else ()))
-    for part, images, labels in (("training", *arrays[:2]), ("test", *arrays[2:])):
+    for part, images, labels in zip(("training", "test"), arrays[::2], arrays[1::2], strict=True):
         if len(images) != len(labels) or not len(labels):
             raise InputError(f"{folder} has {len(images)} {part} images and {len(labels)} labels")
         if labels.max() >= CLASSES:

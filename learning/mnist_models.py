@@ -36,7 +36,7 @@ def make_cnn() -> nn.Module:
         nn.Flatten(),
         nn.Linear(128, CLASSES),
     )
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return model.to(memory_format=torch.channels_last)
 
 
 def cnn_step(model: nn.Module, batch: tuple[Tensor, Tensor], *, bfloat16: bool) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.optim import SGD
+from torch.optim import SGD, AdamW
 from torch.utils.data import TensorDataset
 
 from dppfl.learning import mnist_data
@@ -120,20 +120,18 @@ def _training_options(settings: TaskSettings, images: int, clients: int) -> dict
         options = {"optimizer": partial(SGD, lr=1.0), "batch_size": 256}
     elif mnist.model == "cnn":
         options = {
-            "optimizer": partial(
-                SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=5e-4, fused=True
-            ),
+            "optimizer": partial(AdamW, lr=0.002, betas=(0.9, 0.99), weight_decay=0.1, fused=True),
             "schedule": "cosine",
             "step": partial(cnn_step, bfloat16=mnist.bfloat16),
         }
     else:
         options = {
             "optimizer": partial(SGD, lr=0.05, momentum=0.9, fused=True),
-            "epochs": 3 if images / clients < FEW_IMAGES_PER_CLIENT else 1,
+            "epochs": 3 if images / clients < FEW_IMAGES_PER_CLIENT and not mnist.steps else 1,
         }
     chosen = {
         name: value
-        for name in ("epochs", "batch_size", "learning_rate", "schedule")
+        for name in ("epochs", "steps", "batch_size", "learning_rate", "schedule")
         if (value := getattr(mnist, name)) is not None
     }
     return options | chosen

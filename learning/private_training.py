@@ -40,6 +40,7 @@ class PrivateTraining:
         state: ModelState,
         *,
         epochs: int,
+        steps: int | None,
         batch_size: int,
         collate: Collate | None,
         loss: Loss | None,
@@ -47,7 +48,8 @@ class PrivateTraining:
     ) -> None:
         self.settings = settings
         self._state = state
-        self._epochs, self._batch_size, self._collate = epochs, batch_size, collate
+        self._epochs, self._steps = epochs, steps
+        self._batch_size, self._collate = batch_size, collate
         self._loss, self._step = loss, step
         self._model_checked = False
         best_order(settings, 1.0, 1)  # Refuses a budget that buys nothing.
@@ -70,7 +72,7 @@ class PrivateTraining:
             )
         if not self._model_checked:
             self._state.start_training()
-            with self._buffers_guarded(), torch.enable_grad():  # type: ignore[no-untyped-call]
+            with self._buffers_guarded(), torch.enable_grad():
                 self._require_separate_records(data)
                 try:
                     with self._recording():
@@ -87,7 +89,7 @@ class PrivateTraining:
         data = self.check(data)
         count = count_examples(data)
         steps_an_epoch = -(-count // self._batch_size)
-        rate, steps = 1 / steps_an_epoch, self._epochs * steps_an_epoch
+        rate, steps = 1 / steps_an_epoch, self._steps or self._epochs * steps_an_epoch
         noise = self.settings.clip_norm * self._account(context).charge(
             sample_rate=rate, steps=steps, updates_left=max(1, context.rounds - context.committed)
         )
@@ -98,7 +100,7 @@ class PrivateTraining:
             seeded(secrets.randbits(63), self._state.device),
             self._buffers_guarded(),
             self._recording(),
-            torch.enable_grad(),  # type: ignore[no-untyped-call]
+            torch.enable_grad(),
         ):
             for _ in range(steps):
                 sums = self._clipped_sum(data, secure_noise.poisson_sample(count, rate))
@@ -116,7 +118,7 @@ class PrivateTraining:
     def _clipped_sum(self, data: Dataset[Any], indices: Tensor) -> list[Tensor]:
         parameters = self._state.trainable
         sums = [torch.zeros(each.numel(), device=each.device) for each in parameters]
-        parts = indices.split(self._records_at_once(data)) if len(indices) else ()
+        parts = torch.split(indices, self._records_at_once(data)) if len(indices) else ()
         for part, batch in zip(parts, self._fetch(data, parts), strict=True):
             self._summed_loss(batch, len(part)).backward()  # type: ignore[no-untyped-call]
             gradients = [_take_gradients(parameter, len(part)) for parameter in parameters]
@@ -145,7 +147,7 @@ class PrivateTraining:
             return batch_loss(model, batch, self._loss)
         outputs, targets, _ = forward(model, batch)
         if self._loss is None:
-            return classification_loss(outputs, targets, "sum") * (records / targets.numel())
+            return classification_loss(outputs, targets, "sum").mul(records / targets.numel())
         losses = map(self._loss, outputs.split(1), targets.split(1))
         return torch.stack(list(losses)).sum()
 

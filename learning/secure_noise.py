@@ -25,7 +25,7 @@ def uniform(count: int) -> Tensor:
 def gaussian(count: int) -> Tensor:
     """Doubles from the standard normal distribution."""
     noise = torch.empty(count, dtype=torch.float64)
-    for block in noise.split(_BLOCK):
+    for block in torch.split(noise, _BLOCK):
         # Box and Muller's transform makes two independent samples of each two uniform ones.
         radius, angle = uniform(2 * _PAIRS * len(block)).view(2, _PAIRS, len(block))
         radius, angle = torch.log1p(-radius).mul_(-2).sqrt_(), angle.mul_(2 * math.pi)

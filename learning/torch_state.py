@@ -6,7 +6,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
-from blake3 import blake3
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -18,7 +17,7 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     """A copy in row-major order. NumPy has no bfloat16 of its own, so its bits are carried."""
     copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     if copy.dtype == torch.bfloat16:
-        return copy.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return np.asarray(copy.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return copy.numpy()
 
 
@@ -73,15 +72,6 @@ class ModelState:
                 self.federated.append(name)
                 self.buffers.append(name)
         self.initial = self.read(self.federated)
-
-    def frozen_digest(self) -> str:
-        if not self.frozen:
-            return ""
-        digest, tensors = blake3(), self._tensors()
-        for name in self.frozen:
-            digest.update(name.encode())
-            digest.update(to_numpy(tensors[name]).tobytes())
-        return f"frozen weights: blake3 {digest.hexdigest()}"
 
     def read(self, names: list[str]) -> Weights:
         tensors = self._tensors()

@@ -1,6 +1,7 @@
 """A task made from a torch model and each client's data set."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -44,6 +45,7 @@ class TorchTask:
     Args:
         validation: Data that every party scores on. `test` is only reported; `holdout` is for the
             cohort gate, and clients do not hold it.
+        steps: Batches a round, in place of whole `epochs`.
         loss: `loss(outputs, targets)`.
         metric: `metric(outputs, targets)` over the whole data set; higher is better.
         optimizer: `optimizer(parameters)`, made anew each round. `learning_rate` replaces its rate.
@@ -66,6 +68,7 @@ class TorchTask:
         test: Data | None = None,
         holdout: Data | None = None,
         epochs: int = 1,
+        steps: int | None = None,
         batch_size: int = 32,
         collate: Collate | None = None,
         loss: Loss | None = None,
@@ -88,7 +91,9 @@ class TorchTask:
             client_dataset = client_dataset.__getitem__
         _require_functions(make_model=make_model, client_dataset=client_dataset, loss=loss)
         _require_functions(metric=metric, optimizer=optimizer, step=step, fit=fit, score=score)
-        _require_counts(epochs=epochs, batch_size=batch_size)
+        _require_counts(epochs=epochs, steps=steps, batch_size=batch_size)
+        chosen_epochs = None if epochs == 1 else epochs
+        _refuse_ignored("steps", steps, epochs=chosen_epochs)
         _refuse_ignored("step", step, loss=loss)
         _refuse_ignored("score", score, metric=metric)
         _refuse_ignored(
@@ -98,7 +103,8 @@ class TorchTask:
             step=step,
             optimizer=optimizer,
             learning_rate=learning_rate,
-            epochs=None if epochs == 1 else epochs,
+            epochs=chosen_epochs,
+            steps=steps,
             schedule=None if schedule == "constant" else schedule,
         )
         for name, data in (("validation", validation), ("test", test), ("holdout", holdout)):
@@ -108,7 +114,8 @@ class TorchTask:
         self._make_model, self._make_dataset = make_model, client_dataset
         self._datasets: dict[int, Data] = {}
         self._validation, self._test, self._holdout = validation, test, holdout
-        self._epochs, self._batch_size, self._collate = epochs, batch_size, collate
+        self._epochs, self._steps = epochs, steps
+        self._batch_size, self._collate = batch_size, collate
         self._loss, self._metric = loss, metric
         self._step, self._fit, self._own_score = step, fit, score
         self._recipe = _recipe(optimizer, learning_rate, schedule)
@@ -135,7 +142,7 @@ class TorchTask:
             with (
                 seeded(context.seed, self._device),
                 proximal_term(state.trainable, context.proximal_mu),
-                torch.enable_grad(),  # type: ignore[no-untyped-call]
+                torch.enable_grad(),
             ):
                 (self._fit or self._run_epochs)(state.model, data, context)
         state.require_constants_unchanged()
@@ -159,10 +166,6 @@ class TorchTask:
     def frozen_weights(self) -> Weights:
         return self._state.read(self._state.frozen)
 
-    def metadata(self) -> str:
-        """Names the frozen weights, which every site builds for itself."""
-        return self._state.frozen_digest()
-
     def describe(self) -> str:
         model = self._state.model
         trained = sum(parameter.numel() for parameter in self._state.trainable)
@@ -173,12 +176,7 @@ class TorchTask:
             + self._describe_privacy()
         )
 
-    def check(self, client: int, metadata: str | None) -> None:
-        if metadata is not None and metadata != self.metadata():
-            raise InputError(
-                "this site's frozen weights differ from those that the federation began with: "
-                "`make_model` must build the same backbone everywhere"
-            )
+    def check_client(self, client: int) -> None:
         data = self.client_dataset(client)
         if self._private is not None:
             self._private.check(data)
@@ -199,6 +197,7 @@ class TorchTask:
             settings,
             self._state,
             epochs=self._epochs,
+            steps=self._steps,
             batch_size=self._batch_size,
             collate=self._collate,
             loss=self._loss,
@@ -238,10 +237,13 @@ class TorchTask:
     def _run_epochs(self, model: nn.Module, data: Data, context: Context) -> None:
         optimizer = self._optimizer(context)
         step = self._step or partial(batch_loss, loss=self._loss)
-        for _ in range(self._epochs):
-            for batch in self._batches(data, self._batch_size, shuffle=True):
-                step(model, batch).backward()  # type: ignore[no-untyped-call]
-                optimizer.step()
+        passes = range(self._epochs) if self._steps is None else itertools.count()
+        stream = (
+            each for _ in passes for each in self._batches(data, self._batch_size, shuffle=True)
+        )
+        for batch in itertools.islice(stream, self._steps):
+            step(model, batch).backward()  # type: ignore[no-untyped-call]
+            optimizer.step()
 
     def _score(self, weights: Weights, data: Data | None) -> float | None:
         if data is None:
@@ -295,9 +297,9 @@ def _require_functions(**arguments: object) -> None:
             raise InputError(f"`{name}` must be a function, not {type(value).__name__}")
 
 
-def _require_counts(**arguments: int) -> None:
+def _require_counts(**arguments: int | None) -> None:
     for name, value in arguments.items():
-        if not isinstance(value, int) or value < 1:
+        if value is not None and (not isinstance(value, int) or value < 1):
             raise InputError(f"`{name}` must be a whole number above 0, not {value!r}")
 
 

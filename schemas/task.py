@@ -96,9 +96,9 @@ class TakesPrivacy(Protocol):
 
 
 @runtime_checkable
-class ChecksItself(Protocol):
-    def check(self, client: int, metadata: str | None, /) -> None:
-        """Raise InputError if this client cannot train. `metadata` is the ledger's, if known."""
+class ChecksClients(Protocol):
+    def check_client(self, client: int, /) -> None:
+        """Raise InputError if this client cannot train."""
 
 
 class BudgetSpentError(Exception):

@@ -18,6 +18,7 @@ class MnistSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     model: Literal["mlp", "cnn"] = "mlp"
     training: Literal["epochs", "gradient"] = "epochs"  # "gradient" is the paper's single step.
     epochs: Count | None = None
+    steps: Count | None = None  # Batches a round, in place of whole epochs.
     batch_size: Count | None = None
     learning_rate: Positive | None = None
     schedule: Literal["constant", "cosine", "linear"] | None = None
@@ -31,11 +32,13 @@ class MnistSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     )
 
     def __post_init__(self) -> None:
-        if self.training == "gradient" and (self.epochs or self.batch_size):
+        if self.training == "gradient" and (self.epochs or self.steps or self.batch_size):
             raise ValueError(
                 '`training = "gradient"` is one step on all of a client\'s images, '
-                "so it takes no `epochs` or `batch_size`"
+                "so it takes no `epochs`, `steps` or `batch_size`"
             )
+        if self.epochs and self.steps:
+            raise ValueError("set `epochs` or `steps`, not both")
         if self.bfloat16 and (self.model, self.training) != ("cnn", "epochs"):
             raise ValueError('`bfloat16` is for `model = "cnn"` with `training = "epochs"`')
 

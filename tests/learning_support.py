@@ -1,36 +1,21 @@
 """Plain federated averaging, and small data sets, for the tests of tasks."""
 
-import numpy as np
+import runpy
+from pathlib import Path
+
 import torch
 from torch.utils.data import TensorDataset
 
 from dppfl.schemas.task import Context
+
+ROOT = Path(__file__).parents[1]
+average_rounds = runpy.run_path(ROOT / "benchmarks/plain_averaging.py")["average_rounds"]
 
 
 def context(client=0, *, round=1, rounds=1, committed=None, **more):
     committed = round - 1 if committed is None else committed
     seed = more.pop("seed", 1000 * round + client)
     return Context(client, 3, round, committed, rounds, seed, **more)
-
-
-def average_rounds(task, *, clients=3, rounds=3):
-    """The same training without the protocol."""
-    weights = task.initial_weights()
-    for number in range(1, rounds + 1):
-        trained = [
-            task.train(
-                {name: array.copy() for name, array in weights.items()},
-                context(client, round=number, rounds=rounds),
-            )
-            for client in range(clients)
-        ]
-        weights = {
-            name: np.asarray(
-                np.mean([each[name].astype(np.float64) for each in trained], axis=0)
-            ).astype(array.dtype)
-            for name, array in weights.items()
-        }
-    return weights
 
 
 def blobs(seed, count=200, dtype=torch.float32):

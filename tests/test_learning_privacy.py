@@ -200,4 +200,4 @@ def before_linear(layer):
 )
 def test_what_would_break_the_guarantee_is_refused_before_training(options, reason):
     with pytest.raises(InputError, match=reason):
-        private_task(**options).check(0, None)
+        private_task(**options).check_client(0)

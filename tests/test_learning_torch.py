@@ -82,6 +82,11 @@ def test_batch_norm_never_gets_a_single_example(count, size, steps):
     assert task.buffers() == ["1.running_mean", "1.running_var", "1.num_batches_tracked"]
 
 
+@pytest.mark.parametrize("steps", [2, 30])
+def test_steps_may_be_fewer_or_more_than_an_epoch(steps):
+    assert trained_once(TorchTask(normed, blobs, steps=steps))["1.num_batches_tracked"] == steps
+
+
 @pytest.mark.parametrize("optimizer", [None, torch.optim.Adam, torch.optim.Adagrad])
 @pytest.mark.parametrize(
     ("dtype", "stored"), [(torch.float16, np.float16), (torch.bfloat16, ml_dtypes.bfloat16)]
@@ -124,13 +129,6 @@ def test_a_frozen_backbone_is_not_sent_and_does_not_drift():
     assert set(weights) | set(frozen) == set(frozen_backbone().state_dict())
     assert same_weights(frozen, task.frozen_weights())
     assert task.evaluate(weights) > 0.95
-
-
-def test_a_site_with_another_backbone_is_refused():
-    ours = TorchTask(frozen_backbone, blobs)
-    TorchTask(frozen_backbone, blobs).check(0, ours.metadata())
-    with pytest.raises(InputError, match="frozen weights differ"):
-        TorchTask(frozen_backbone, blobs, seed=1).check(0, ours.metadata())
 
 
 class Masked(nn.Linear):
