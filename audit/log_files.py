@@ -1,0 +1,92 @@
+"""Reading a run's folder, which may be live, read-only, damaged or a stranger's."""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from blake3 import blake3
+
+from dppfl.audit.ledger_walk import kind_of
+from dppfl.audit.verdict import Finding, Verdict
+from dppfl.bus.disk import MAGIC, CutLogError, DamagedLogError, frame, read_records, topic_path
+from dppfl.bus.run_folder import RunFolder
+from dppfl.bus.vector_folder import VectorFolder
+from dppfl.schemas import limits
+from dppfl.schemas.envelope import parse
+from dppfl.schemas.errors import InputError
+from dppfl.schemas.primitives import VectorRef
+from dppfl.schemas.reasons import RefusedError
+from dppfl.schemas.topics import LOGGED_TOPICS, Topic
+
+# What an entry names was stored before it. So with the ledger read first, a live log has no gaps.
+LEDGER_FIRST = (Topic.LEDGER, *(topic for topic in LOGGED_TOPICS if topic is not Topic.LEDGER))
+ROUND_NAME = re.compile(r"[0-9]{6,16}")
+VECTOR_NAME = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]{0,63})\.([0-9a-f]{32})")
+
+
+def run_folder(root: Path) -> RunFolder:
+    folder = RunFolder(root)
+    if not root.exists():
+        raise InputError(f"{root} does not exist")
+    if not (folder.log.is_dir() or folder.genesis.is_file() or folder.ledger.is_file()):
+        raise InputError(f"{root} is not a run's folder: it has no {folder.log.name}/ in it")
+    return folder
+
+
+def read_log(
+    folder: RunFolder, verdict: Verdict, topics: Collection[Topic] = LEDGER_FIRST
+) -> Iterator[tuple[Topic, bytes]]:
+    """Each topic's records, up to any cut or damage, which goes into the verdict."""
+    for topic in topics:
+        path = topic_path(folder.log, topic)
+        name = str(path.relative_to(folder.root))
+        if not path.is_file():
+            verdict.lack(Finding("missing_file", "the file is missing", place=name))
+            continue
+        try:
+            for record in read_records(path, topic):
+                yield topic, record.value
+        except CutLogError as cut:
+            detail = f"it ends within a record, after byte {cut.position + len(MAGIC)}"
+            verdict.lack(Finding("cut_file", detail, place=name))
+        except DamagedLogError as damage:
+            verdict.fail(_damage_finding(damage, name))
+
+
+def _damage_finding(damage: DamagedLogError, name: str) -> Finding:
+    """With the sender that the damaged record still claims, if it can be read at all."""
+    start, problem = damage.position + len(MAGIC), str(damage).rpartition(": ")[2]
+    place = f"{name} at byte {start}"
+    with damage.path.open("rb") as file:
+        file.seek(start)
+        length = int.from_bytes(file.read(len(frame(b"")))[:4], "little")
+        value = file.read(min(length, limits.MAX_EVENT_BYTES))
+    try:
+        event = parse(value)
+    except RefusedError:
+        return Finding("damaged_log", problem, place=place)
+    return Finding("damaged_log", problem, event.round, kind_of(event), event.sender, place)
+
+
+class StoredVectors(VectorFolder):
+    def has(self, ref: VectorRef) -> bool:
+        """A file that is cut short is missing in part, which is not the same as wrong."""
+        path = self.path(ref)
+        return path.is_file() and path.stat().st_size >= ref.size
+
+    def rounds(self) -> list[int]:
+        folders = self.folder.iterdir() if self.folder.is_dir() else ()
+        return sorted({int(each.name) for each in folders if ROUND_NAME.fullmatch(each.name)})
+
+    def files(self, round: int) -> list[Path]:
+        folder = self.round_folder(round)
+        found = folder.iterdir() if folder.is_dir() else ()
+        return sorted(path for path in found if VECTOR_NAME.fullmatch(path.name) and path.is_file())
+
+
+def matches_its_name(vector_file: Path) -> bool:
+    chunk_digests = blake3()
+    with vector_file.open("rb") as file:
+        while chunk := file.read(limits.CHUNK_BYTES):
+            chunk_digests.update(blake3(chunk).digest())
+    return vector_file.suffix == f".{chunk_digests.hexdigest()[:32]}"

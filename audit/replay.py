@@ -1,0 +1,253 @@
+"""The audit's core: from a log's records and vectors, whatever holds them, to a verdict.
+
+The ledger topic gives the order. Its decisions go through the contract one by one, and as each
+round closes, that round's events and vectors are held against what its decisions name. So the
+other topics may come in any order, and one round is in memory at a time.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from dppfl.audit.event_index import LEDGER_SHELF, ORDER_SHELF, EventIndex, Records
+from dppfl.audit.ledger_walk import LedgerWalk, Step, kind_of
+from dppfl.audit.misbehaviour import Detective
+from dppfl.audit.named_events import Sweep, describe, named_by
+from dppfl.audit.recompute import Recomputer, about_vector
+from dppfl.audit.rounds import Moment, RoundReport
+from dppfl.audit.trust import Trust, Witness
+from dppfl.audit.verdict import FailedAuditError, Finding, Verdict
+from dppfl.protocol import closing_rules
+from dppfl.protocol.state import Round, Stage, State
+from dppfl.protocol.statements import Verifier
+from dppfl.protocol.vectors import ForEach, VectorError, VectorSource, in_order
+from dppfl.schemas.decisions import Commit, Order
+from dppfl.schemas.primitives import VectorRef
+from dppfl.schemas.reasons import HaltReason, Refusal
+from dppfl.schemas.topics import Topic
+
+OnRound = Callable[[RoundReport], None]
+
+
+def replay(
+    records: Records,
+    vectors: VectorSource | None,
+    *,
+    trust: Trust | None = None,
+    on_round: OnRound | None = None,
+) -> Verdict:
+    """Audit a log. Without `vectors`, every round rests on digests alone."""
+    return Replay(vectors=vectors, trust=trust or Trust(), on_round=on_round).run(records)
+
+
+def standing_words(state: State) -> str:
+    now, standing = state.round, state.standing
+    if standing.ending:
+        return standing.ending.words
+    stage = f"halted ({now.halt.words})" if now.halt else _STAGE_WORDS[now.stage]
+    return f"round {now.number} is {stage}"
+
+
+_STAGE_WORDS = {
+    Stage.OPENING: "not open yet",
+    Stage.READY: "in training and escrow",
+    Stage.UPLOAD: "taking uploads",
+    Stage.SEALED: "sealed, and waits for its mask sums",
+}
+
+
+@dataclass(kw_only=True, eq=False)
+class Replay:
+    vectors: VectorSource | None
+    trust: Trust = field(default_factory=Trust)
+    on_round: OnRound | None = None  # Gets the genesis as round 0, and an open round last.
+    each: ForEach = in_order
+    pruned_through: int = -1  # Up to this round, the log's keeper says that vectors were pruned.
+    # Called once the records are read, so that a live run's other ledger is never the older.
+    summon: Callable[[bytes], Sequence[Witness]] = lambda federation: ()
+    in_memory: bool = False  # For a full disk: no temporary file, and memory grows with the log.
+    verdict: Verdict = field(default_factory=Verdict)
+
+    def run(self, records: Records) -> Verdict:
+        verdict, self._verifier = self.verdict, Verifier()
+        self._recomputer = Recomputer(self.vectors, self.each) if self.vectors else None
+        self._detective = Detective(verdict)
+        self._witnesses: Sequence[Witness] = ()
+        with contextlib.closing(EventIndex(in_memory=self.in_memory)) as self._index:
+            self._index.fill(records, verdict.events)
+            self._orders = self._new_sweep()
+            walk = LedgerWalk(verdict.events, self._verifier, self.trust.fingerprint)
+            try:
+                for step in walk.steps(self._index.shelf(LEDGER_SHELF)):
+                    self._take(step)
+                self._finish(walk.junk)
+            except FailedAuditError as error:
+                verdict.fail(error.finding)
+            except VectorError as error:
+                verdict.fail(about_vector(error.ref, Refusal.BAD_VECTOR, str(error)))
+        self._state_limits()
+        return verdict
+
+    def _new_sweep(self) -> Sweep:
+        return Sweep(self._index, self.verdict.events, self._verifier, self._detective)
+
+    def _begin_round(self, number: int, step: Step) -> None:
+        state = step.chain.state
+        self._report = RoundReport(number, step.entry.sent_ms, state, Round(number=number))
+        self._sweep = self._new_sweep()
+        self._vectors_named: dict[VectorRef, int] = {}  # With the height that names each.
+
+    def _take(self, step: Step) -> None:
+        before, state, decision = step.before, step.chain.state, step.decision
+        height = step.entry.payload.height
+        if before is None:
+            self._witnesses = self.summon(state.charter.federation)
+            self._begin_round(0, step)
+        self.trust.check(step)
+        for witness in self._witnesses:
+            if objection := witness.objection(step):
+                raise FailedAuditError(step.finding("ledgers_disagree", objection))
+
+        report, is_order = self._report, isinstance(decision.payload, Order)
+        (self._orders if is_order else self._sweep).wanted.update(named_by(step, self._verifier))
+        heading = (step.entry.sent_ms, decision.sender, kind_of(decision), decision.wave)
+        report.timeline.append(Moment(*heading, "recorded", describe(decision.payload)))
+        report.event_bytes[Topic.LEDGER] += len(step.entry.raw)
+        report.bytes_by_sender[step.entry.sender] += len(step.entry.raw)
+        report.state, report.head = state, step.chain.head
+        if before is None:
+            self._vectors_named[state.standing.model] = height
+        elif before.standing.ending:  # The time for which a run lay finished is no phase.
+            report.began_ms = step.entry.sent_ms
+        for upload in state.round.uploads.values():
+            self._vectors_named.setdefault(upload, height)
+
+        if before and before.round.number == state.round.number:
+            report.round = state.round
+        else:
+            report.record = state.record
+            summed = self._check_commit(step, before) if before else set()
+            self._close_round(summed)
+            self._begin_round(state.round.number, step)
+        self.verdict.chain, self.verdict.checkpoint = step.chain, step.entry.raw
+
+    def _check_commit(self, step: Step, state: State) -> set[VectorRef]:
+        """Recompute the round if it committed. Returns the vectors that this has read."""
+        commit, number = step.decision.payload, state.round.number
+        if not isinstance(commit, Commit):
+            return set()
+        self._report.gate, self._report.pools = commit.gate, state.pools
+        mask_sums = closing_rules.mask_sums_in(state, self._verifier, commit.mask_sums)
+        for (pool, holder_set), said in closing_rules.by_piece(mask_sums).items():
+            if len({mask_sum.sender for mask_sum in said}) < 2:
+                detail = f"no second holder confirmed holder set {holder_set} of pool {pool}"
+                finding = Finding("unconfirmed_sum", detail, number, "MaskSum", said[0].sender)
+                self.verdict.unconfirmed_sums.append(finding)
+        pools = closing_rules.pools_of(state, mask_sums)
+        summed = [ref for pool in pools for ref in pool.vectors]
+        for ref in filter(None, (*summed, commit.model, commit.moments)):
+            self._vectors_named.setdefault(ref, step.entry.payload.height)
+
+        needed = filter(None, (*summed, state.standing.model, state.standing.moments))
+        lost = [ref for ref in needed if not (self.vectors and self.vectors.has(ref))]
+        if self._recomputer and not lost:
+            self._recomputer.check_commit(step, state, pools)
+            self._report.model_check = "recomputed"
+            self.verdict.recomputed.add(number)
+            return set(summed)
+        if self.vectors and number > self.pruned_through:
+            self._report.model_check = "missing"
+            for ref in lost:
+                if ref.round <= self.pruned_through:  # Pruning keeps what the next round needs.
+                    self._lack_vector(ref, step.entry.payload.height)
+            return set()
+        self._report.model_check = "digests"
+        self.verdict.digests_only.add(number)
+        if (
+            self.vectors
+            and self.trust.doubts_pruning
+            and not self.trust.covers(step.chain.height - 1)
+        ):
+            detail = "its vectors were pruned, and no checkpoint of yours covers it"
+            self._lack(step.entry.payload.height, Finding("pruned", detail, number))
+        return set()
+
+    def _close_round(self, summed: set[VectorRef]) -> None:
+        report, verdict = self._report, self.verdict
+        self._sweep.read(self._index.shelf(report.number), report.state, report)
+        for height, gap in self._sweep.gaps(report.number):
+            self._lack(height, gap)
+        report.timeline.sort(key=lambda moment: moment.sent_ms)
+        report.vectors = list(self._vectors_named)
+        if self.vectors and self._recomputer:
+            for ref, height in self._vectors_named.items():
+                if ref in summed:
+                    continue
+                if self.vectors.has(ref):
+                    self._recomputer.read_through([ref])
+                elif ref.round > self.pruned_through:
+                    self._lack_vector(ref, height)
+
+        if (record := report.record) and record.outcome != "committed":
+            closed = verdict.skipped if record.outcome == "skipped" else verdict.abandoned
+            closed.add(report.number)
+        self._detective.examine_round(report)
+        if report.round.halt is HaltReason.NONZERO_CHECK:
+            verdict.unchecked.append(f"Round {report.number} halted on the committer's word.")
+        if self.on_round:
+            self.on_round(report)
+
+    def _lack_vector(self, ref: VectorRef, height: int) -> None:
+        detail = f"ledger entry {height} rests on it, but it is missing or cut short"
+        self._lack(height, about_vector(ref, "missing_vector", detail))
+
+    def _lack(self, height: int, finding: Finding) -> None:
+        if self.trust.covers(height):
+            detail = f"{finding.detail}, though your checkpoint covers that entry"
+            raise FailedAuditError(replace(finding, detail=detail))
+        self.verdict.lack(finding)
+        self.verdict.lacks_named = True
+
+    def _finish(self, junk: Finding | None) -> None:
+        verdict, chain = self.verdict, self.verdict.chain
+        self.trust.check_end(chain.height if chain else 0)
+        if chain is None:
+            verdict.unfinished = "the ledger has no entry"
+            return
+        state, report = chain.state, self._report
+        if state.standing.ending:  # Members may announce keys for a round that never opens.
+            self.on_round = None
+        else:
+            verdict.unfinished = standing_words(state)
+        self._close_round(set())
+        self._orders.read(self._index.shelf(ORDER_SHELF), state, None)
+        for height, gap in self._orders.gaps(None):
+            self._lack(height, gap)
+        for stored in self._index.after(report.number):  # One at a time: there may be any number.
+            self._new_sweep().read([stored], state, None)
+        for witness in self._witnesses:
+            counts = f"has {witness.height} decisions, and the ledger topic {chain.height}"
+            if witness.height > chain.height and junk:
+                detail = f"it stands where ledger entry {chain.height} is due, and is {junk.detail}"
+                raise FailedAuditError(replace(junk, detail=detail))
+            if witness.height == chain.height:
+                verdict.checked.append(f"{witness.name} holds the same {chain.height} decisions.")
+            else:
+                verdict.lack(Finding("missing_entries", f"{witness.name} {counts}"))
+
+    def _state_limits(self) -> None:
+        verdict = self.verdict
+        verdict.trusted += self.trust.assumptions()
+        if verdict.digests_only and self.vectors:
+            verdict.trusted.append(
+                f"The models of {verdict.digests_only} were audited before they were pruned."
+            )
+        verdict.unchecked += [
+            "Clients' updates, accuracies and sample counts, and the committer's scores: the log"
+            " holds no data.",
+            "Mask sums against their secret seeds: each rests on one of its signers being honest.",
+            "Why a client was left out: the reasons are the coordinator's word.",
+            "Times, and so whether a certificate had expired: each is its sender's word.",
+        ]
+        if verdict.chain and verdict.chain.state.roster.cohorts:
+            verdict.unchecked.append("The hold-out scores by which cohorts were let in.")

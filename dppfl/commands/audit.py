@@ -1,0 +1,148 @@
+"""`dppfl audit`."""
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from dppfl.schemas.errors import InputError
+
+if TYPE_CHECKING:
+    from dppfl.audit.trust import Trust
+    from dppfl.audit.verdict import Verdict
+
+
+@click.command("audit", short_help="Replay a run's log and recompute every model.")
+@click.argument("run")
+@click.option("--federation", metavar="HEX", help="The fingerprint of the federation you trust.")
+@click.option("--checkpoint", metavar="FILE", help="An earlier checkpoint that the log must reach.")
+@click.option("--save-checkpoint", metavar="FILE", help="Keep a checkpoint for later audits.")
+@click.option("--round", "number", type=click.IntRange(0), metavar="N", help="Show its timeline.")
+@click.option("--client", metavar="NAME", help="Say in which rounds this client was counted.")
+@click.option("--write-model", metavar="FILE", help="Save the model after --round, or the last.")
+@click.option("--fabric", metavar="FILE", help="A TOML file whose [fabric] table names your peer.")
+@click.option("--json", "as_json", is_flag=True, help="Print the verdict as one JSON object.")
+def command(
+    run: str,
+    federation: str | None,
+    checkpoint: str | None,
+    save_checkpoint: str | None,
+    number: int | None,
+    client: str | None,
+    write_model: str | None,
+    fabric: str | None,
+    as_json: bool,
+) -> None:
+    """Replay a run's log and recompute every model, with no secret and no training data.
+
+    RUN is a run's folder, an agent's folder or an archive from `dppfl export`.
+    The exit status is 0 for pass, 1 for fail, 2 for bad input and 3 for incomplete.
+    """
+    import contextlib
+
+    from dppfl.audit import presenting
+    from dppfl.audit.folder import FolderAudit
+    from dppfl.audit.log_files import StoredVectors
+    from dppfl.audit.model_files import write_round_model
+    from dppfl.audit.rounds import RoundReport
+    from dppfl.commands._open_run import new_file, open_run
+    from dppfl.runtime.workers import Workers
+    from dppfl.schemas.fabric_settings import read_fabric_settings
+
+    trust = _trust(Path(run), federation, checkpoint)
+    peer = read_fabric_settings(Path(fabric)) if fabric else None
+    model_path = new_file(write_model) if write_model else None
+    renews = save_checkpoint == checkpoint
+    checkpoint_path = save_checkpoint and (Path if renews else new_file)(save_checkpoint)
+    if client is not None and client.isdecimal():
+        client = f"client-{client}"
+    history = presenting.ClientHistory(client or "")
+    chosen: RoundReport | None = None
+
+    def note(report: RoundReport) -> None:
+        nonlocal chosen
+        history.note(report)
+        if report.number == number:
+            chosen = report
+
+    with open_run(run) as folder:
+        with contextlib.closing(Workers(StoredVectors(folder.vectors))) as workers:
+            verdict = FolderAudit(
+                folder=folder, trust=trust, on_round=note, each=workers.each, fabric=peer
+            ).run()
+        if not verdict.failure:
+            _require_known(verdict, client, number if chosen is None else None)
+        if checkpoint_path:
+            _save_checkpoint(verdict, checkpoint_path)
+        if model_path and (verdict.failure or verdict.chain is None):
+            click.echo("No model was written, since the log does not hold.", err=True)
+        elif model_path and verdict.chain:
+            if chosen and chosen.number and chosen.record is None:
+                raise InputError(f"--write-model: round {number} has not closed")
+            state = (chosen or verdict.chain).state
+            whole = write_round_model(folder, state, model_path)
+            lacking = "" if whole else ", without its frozen tensors, which the folder lacks"
+            made_in = state.standing.model.round
+            click.echo(f"Wrote the model of round {made_in} to {model_path}{lacking}.", err=True)
+
+    if as_json:
+        told = presenting.verdict_json(verdict)
+        told |= {"round": presenting.round_json(chosen)} if chosen else {}
+        told |= {"client": history.json()} if client else {}
+        click.echo(json.dumps(told))
+    else:
+        lines = list(presenting.verdict_lines(verdict))
+        lines += ["", *presenting.round_lines(chosen)] if chosen else []
+        lines += ["", *history.lines()] if client else []
+        click.echo("\n".join(map(presenting.printable, lines)))
+    click.get_current_context().exit(verdict.outcome.exit_code)
+
+
+def _trust(run: Path, federation: str | None, checkpoint: str | None) -> "Trust":
+    from dppfl.audit.trust import Trust, read_checkpoint
+    from dppfl.protocol.chain import Chain
+    from dppfl.runtime.agent_folder import AgentFolder, is_agent_folder
+    from dppfl.schemas.limits import MAX_EVENT_BYTES
+
+    fingerprint = entry = None
+    if federation is not None:
+        # OpenSSL prints "sha256 Fingerprint=AB:CD:…".
+        digits = re.sub(r"[:\s]", "", federation.rpartition("=")[2])
+        if not re.fullmatch("[0-9A-Fa-f]{64}", digits):
+            raise InputError("--federation takes the 64 hex digits of the CA's SHA-256 fingerprint")
+        fingerprint = bytes.fromhex(digits)
+    if checkpoint is not None:
+        try:
+            with Path(checkpoint).open("rb") as file:
+                entry = read_checkpoint(file.read(MAX_EVENT_BYTES + 1))
+        except OSError as error:
+            raise InputError(f"cannot read the checkpoint: {error}") from None
+    if is_agent_folder(run):  # A party got its genesis when it enrolled.
+        own = Chain.begin(AgentFolder(run).genesis).state.charter.federation
+        return Trust(fingerprint or own, entry, own_copy=True)
+    return Trust(fingerprint, entry)
+
+
+def _require_known(verdict: "Verdict", client: str | None, absent_round: int | None) -> None:
+    if verdict.chain is None:
+        return
+    state = verdict.chain.state
+    clients = [name for name, party in state.roster.parties.items() if party.role == "client"]
+    if client is not None and client not in clients:
+        raise InputError(f"--client: {client!r} is not enrolled; one who is: {clients[0]}")
+    if absent_round is not None:
+        last = state.round.number - bool(state.standing.ending)
+        raise InputError(f"--round: the log's last round is {last}")
+
+
+def _save_checkpoint(verdict: "Verdict", path: Path) -> None:
+    """A later audit takes a checkpoint as proof that everything before it was seen whole."""
+    from dppfl.bus.run_folder import write_atomically
+
+    if verdict.checkpoint and verdict.is_whole_so_far:
+        write_atomically(path, verdict.checkpoint)
+        click.echo(f"Wrote a checkpoint to {path}.", err=True)
+    else:
+        click.echo("No checkpoint was written, since the log does not hold.", err=True)
