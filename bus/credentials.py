@@ -27,6 +27,8 @@ class Credentials:
             raise InputError("certificate_file and key_file must be set together")
         if address.uses_tls:
             self.tls = _trusting(settings.ca_file)
+            # Or an agent named like the broker could pose as it, under the same authority.
+            self.tls.hostname_checks_common_name = False
             if settings.certificate_file:
                 self._present(self.tls, settings.certificate_file)
         elif settings.ca_file or settings.certificate_file:

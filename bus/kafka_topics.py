@@ -11,10 +11,11 @@ from dppfl.bus.kafka_cluster import Cluster, check
 from dppfl.bus.remote import OutageError
 from dppfl.schemas.bus_settings import BusSettings
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.topics import LOGGED_TOPICS, Topic
+from dppfl.schemas.topics import Topic
 
 _CREATE_TIMEOUT_MS = 20_000
 _KEEP_EVERYTHING = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete"}
+_IN_ONE_ORDER = (Topic.LEDGER, Topic.PROPOSAL, Topic.OPERATOR, Topic.COMMIT)
 _KEEP_AN_HOUR = {"retention.ms": "3600000", "segment.ms": "600000"}
 
 
@@ -34,8 +35,9 @@ class Topics:
         unknown = errors.UnknownTopicOrPartitionError.errno
         if missing := [name for code, name, *_ in metadata.topics if code == unknown]:
             await self._create(missing, self._settings.replicas or min(len(metadata.brokers), 3))
-        if (Topic.LEDGER, 1) in await self.leaders():
-            raise InputError(f"the topic {self.names[Topic.LEDGER]} must have a single partition")
+        for topic, index in await self.leaders():
+            if index and topic in _IN_ONE_ORDER:
+                raise InputError(f"the topic {self.names[topic]} must have a single partition")
         await self._check_settings()
 
     async def leaders(self) -> dict[Partition, Endpoint | None]:
@@ -68,7 +70,8 @@ class Topics:
 
     async def _check_settings(self) -> None:
         keys = [*_KEEP_EVERYTHING, "compression.type"]
-        resources = [(ConfigResourceType.TOPIC, self.names[topic], keys) for topic in LOGGED_TOPICS]
+        kept = (name for topic, name in self.names.items() if topic is not Topic.HEARTBEAT)
+        resources = [(ConfigResourceType.TOPIC, name, keys) for name in kept]
         response = await self._cluster.ask_any(DescribeConfigsRequest(resources))
         for code, detail, _type, name, entries in response.resources:
             check(code, "read the settings of", name, detail)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from blake3 import blake3
 
+from dppfl.bus.interface import Partition, Record
 from dppfl.bus.vector_folder import VectorFolder
 from dppfl.protocol.state import State
 from dppfl.protocol.vectors import Bytes, VectorWriter, digest_of
@@ -72,10 +73,14 @@ def is_chunk(record: bytes) -> bool:
     return record.startswith(_MARKER)
 
 
+_Key = tuple[Partition, int | None, str, bytes]
+
+
 @dataclass
 class _Assembly:
     vector: VectorRef
     missing: set[int]
+    judged: bool
     writer: VectorWriter | None = None
 
 
@@ -84,38 +89,44 @@ class Courier:
 
     def __init__(self, vectors: VectorFolder, refused: Counter[Refusal]) -> None:
         self._vectors, self._refused = vectors, refused
-        self._assemblies: dict[tuple[int | None, str, bytes], _Assembly] = {}
+        self._assemblies: dict[_Key, _Assembly] = {}
         self._pieces: dict[str, dict[bytes, dict[int, bytes]]] = {}
 
-    def expect(self, vector: VectorRef) -> None:
-        key = (vector.round, vector.owner, vector.digest)
+    def expect(self, vector: VectorRef, partition: Partition, *, judged: bool = False) -> None:
+        """Only chunks in the header's partition count, so that all readers see them in one order.
+
+        A bad chunk condemns a vector only where it is `judged`. Other readers wait for sound
+        chunks, which exist if the judge let the vector through.
+        """
+        key = (partition, vector.round, vector.owner, vector.digest)
         if key not in self._assemblies and not self._vectors.has(vector):
-            self._assemblies[key] = _Assembly(vector, set(range(vector.chunks)))
+            self._assemblies[key] = _Assembly(vector, set(range(vector.chunks)), judged)
 
     def give_up(self, is_unwanted: Callable[[VectorRef], bool]) -> None:
         for key, assembly in list(self._assemblies.items()):
             if is_unwanted(assembly.vector):
                 self._drop(key)
 
-    def take(self, record: bytes, state: State) -> VectorRef | bytes | None:
+    def take(self, record: Record, state: State) -> VectorRef | bytes | None:
         """A vector that this chunk completes or proves corrupt, or an event that it completes."""
         try:
-            start = 3 + int.from_bytes(record[1:3])
-            label, signature = unpack(record[3:start], tuple[_Label, bytes])
+            value = record.value
+            start = 3 + int.from_bytes(value[1:3])
+            label, signature = unpack(value[3:start], tuple[_Label, bytes])
             require(label.format == CHUNK_FORMAT, Refusal.UNKNOWN_VERSION)
             require(label.index < chunk_count(label.size), Refusal.MALFORMED)
-            data = np.frombuffer(record, np.uint8)[start:]
+            data = np.frombuffer(value, np.uint8)[start:]
             if label.round is None:
                 return self._take_piece(label, signature, data, state)
-            return self._take_chunk(label, signature, data, state)
+            return self._take_chunk(record.partition, label, signature, data, state)
         except RefusedError as refusal:
             self._refused[refusal.reason] += 1
             return None
 
     def _take_chunk(
-        self, label: _Label, signature: bytes, data: Bytes, state: State
+        self, partition: Partition, label: _Label, signature: bytes, data: Bytes, state: State
     ) -> VectorRef | None:
-        key = (label.round, label.sender, label.whole)
+        key = (partition, label.round, label.sender, label.whole)
         assembly = self._assemblies.get(key)
         if assembly is None or label.index not in assembly.missing:
             return None
@@ -124,6 +135,7 @@ class Courier:
         if digest != vector.chunk_digest(label.index) or not fits:
             # A matching digest needs no signature. A wrong one counts only if its owner signed it.
             _authenticate(label, signature, digest, state)
+            require(assembly.judged and not self._vectors.has(vector), Refusal.BAD_VECTOR)
             self._drop(key)
             self._vectors.mark_corrupt(vector)
             return vector
@@ -137,7 +149,7 @@ class Courier:
         self._vectors.mark_verified(assembly.writer.finish())
         return vector
 
-    def _drop(self, key: tuple[int | None, str, bytes]) -> None:
+    def _drop(self, key: _Key) -> None:
         if writer := self._assemblies.pop(key).writer:
             writer.discard()
 

@@ -14,6 +14,7 @@ import structlog
 from dppfl.agents.base import Agent, Input, Job, Note, Publish, Recorded, Remember, Submit
 from dppfl.agents.client import Client
 from dppfl.agents.committer import Committer, first_to_relay
+from dppfl.agents.coordinator import Coordinator
 from dppfl.agents.dropout import Dropout
 from dppfl.agents.intake import Admitted, Intake
 from dppfl.bus.interface import Bus, Partition, Record
@@ -29,8 +30,9 @@ from dppfl.runtime.courier import Courier, is_chunk
 from dppfl.runtime.outbox import Outbox
 from dppfl.runtime.private import MemoryFile
 from dppfl.runtime.scheduler import Scheduler
+from dppfl.runtime.seek import COMMITS, position_of_model
 from dppfl.schemas.errors import RunError
-from dppfl.schemas.events import Heartbeat, vector_sent_with
+from dppfl.schemas.events import Heartbeat, MaskSum, Payload, Upload, vector_sent_with
 from dppfl.schemas.primitives import VectorRef
 from dppfl.schemas.topics import Topic
 
@@ -160,6 +162,7 @@ class Node:
                 self.vectors,
                 self._spawn,
                 chunked=self.vectors_travel,
+                is_stale=self.intake.is_stale,
             )
             for kind in agent.listens_to:
                 self._listeners.setdefault(kind, []).append(agent)
@@ -188,6 +191,8 @@ class Node:
         self, topics: Collection[Topic], then: Callable[[], None] | None = None
     ) -> None:
         start = {at: p for at, p in self._bookmark.positions.items() if at[0] in topics}
+        if Topic.COMMIT in topics and not self.keeps_vectors:
+            start[COMMITS] = await position_of_model(self.bus, self.intake, start.get(COMMITS, 0))
         async with contextlib.aclosing(self.bus.read(topics, start)) as batches:
             async for batch in batches:
                 for record in batch:
@@ -198,7 +203,7 @@ class Node:
     def _take(self, record: Record) -> None:
         content: VectorRef | bytes | None = record.value
         if is_chunk(record.value):
-            content = self._courier.take(record.value, self.intake.chain.state)
+            content = self._courier.take(record, self.intake.chain.state)
         if isinstance(content, VectorRef):
             self._scheduler.arrived(content)
         topic = record.partition[0]
@@ -206,10 +211,15 @@ class Node:
         self._bookmark.passed(record, event)
         if event is not None:
             if self.vectors_travel and (vector := vector_sent_with(event.payload)):
-                self._courier.expect(vector)
+                self._courier.expect(vector, record.partition, judged=self._judges(event.payload))
             self._dispatch(self.intake.admit(event))
         if record.next_position >= self._orders_unread.get(record.partition, math.inf):
             del self._orders_unread[record.partition]
+
+    def _judges(self, payload: Payload) -> bool:
+        if isinstance(payload, Upload):
+            return any(isinstance(agent, Coordinator) for agent in self._listeners.get(Upload, ()))
+        return isinstance(payload, MaskSum)
 
     def _dispatch(self, admitted: Admitted) -> None:
         for given in admitted:

@@ -13,7 +13,8 @@ from dppfl.bus.interface import Bus
 from dppfl.bus.vector_folder import VectorFolder
 from dppfl.chaincode_adapter.interface import Ledger, LedgerUnavailableError
 from dppfl.runtime.courier import records_for
-from dppfl.schemas.envelope import Signer
+from dppfl.schemas.envelope import Event, Signer
+from dppfl.schemas.events import vector_sent_with
 from dppfl.schemas.reasons import Refusal, RefusedError
 
 RECORDS_AT_ONCE = 16
@@ -34,9 +35,10 @@ class Outbox:
         spawn: Callable[[Coroutine[Any, Any, None]], object],
         *,
         chunked: bool,
+        is_stale: Callable[[Event[Any]], bool],
     ) -> None:
         self._signer, self._bus, self._ledger, self._vectors = signer, bus, ledger, vectors
-        self._spawn, self._chunked = spawn, chunked
+        self._spawn, self._chunked, self._is_stale = spawn, chunked, is_stale
         self._queue: deque[Publish | Submit] = deque()
 
     @property
@@ -59,7 +61,11 @@ class Outbox:
         records: Iterator[bytes] = iter([event.raw])
         if self._chunked:
             records = records_for(self._signer, event, self._vectors)
-        while batch := list(itertools.islice(records, RECORDS_AT_ONCE)):
+        # Once its round has closed, nobody wants the rest of a vector, and its file is gone.
+        perishable = self._chunked and vector_sent_with(event.payload) is not None
+        while not (perishable and self._is_stale(event)):
+            if not (batch := list(itertools.islice(records, RECORDS_AT_ONCE))):
+                return
             await self._bus.publish(event.payload.topic, self._signer.name, batch)
 
     async def _submit(self, effect: Submit) -> None:

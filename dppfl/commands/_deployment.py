@@ -1,0 +1,80 @@
+"""What the commands of a deployment share."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from dppfl.schemas.errors import DppflError, RunError
+
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+set_option = click.option(
+    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any other setting."
+)
+metrics_option = click.option(
+    "--metrics", metavar="[HOST:]PORT", help="Serve /metrics and /health; on loopback by default."
+)
+allow_plain_option = click.option(
+    "--allow-plain", is_flag=True, help="Accept a broker without TLS that is not on loopback."
+)
+
+
+def given_settings(
+    assignments: tuple[str, ...], allow_plain: bool, options: dict[str, Any]
+) -> dict[str, Any]:
+    from dppfl.schemas.settings import merged, parse_assignments, with_absolute_paths
+
+    given = {name: value for name, value in options.items() if value is not None}
+    plain = {"broker": {"allow_plain": True}} if allow_plain else {}
+    return with_absolute_paths(merged(parse_assignments(assignments), given, plain), Path())
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"cannot work in {folder}: {error}. Put that right, and run this again"
+        ) from None
+
+
+def serve(folder: Path, make: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
+    """Run a service until it ends, or until SIGTERM or SIGINT, which are clean stops."""
+    stops = (signal.SIGTERM, signal.SIGINT)
+    for stop in stops:  # Nothing is open while the libraries load.
+        signal.signal(stop, lambda *_: os._exit(0))
+
+    import asyncio
+
+    import structlog
+
+    async def until_stopped() -> None:
+        service = asyncio.ensure_future(make())
+        for stop in stops:
+            asyncio.get_running_loop().add_signal_handler(stop, service.cancel)
+        await asyncio.wait([service])
+        if service.cancelled():
+            structlog.get_logger().info("stopped")
+        else:
+            service.result()
+
+    code = 0
+    try:
+        with writing(folder):
+            asyncio.new_event_loop().run_until_complete(until_stopped())
+    except DppflError as error:
+        click.echo(f"Error: {error}", err=True)
+        code = error.exit_code
+    except Exception:
+        structlog.get_logger().exception("crashed")
+        code = 1
+    sys.stdout.flush()
+    os._exit(code)  # Python would first wait for a training thread to finish.

@@ -1,0 +1,65 @@
+"""`dppfl bridge`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dppfl.commands import _deployment as shared
+
+
+@click.command("bridge", short_help="Join MQTT clients to a federation's Kafka log.")
+@click.argument("folder", metavar="DIR/bridge", type=shared.FOLDER)
+@click.option("--bus", metavar="URL", help="Kafka, if not the one in agent.toml.")
+@click.option("--mqtt", metavar="URL", help="The MQTT broker, if not the one in agent.toml.")
+@shared.metrics_option
+@shared.allow_plain_option
+@shared.set_option
+def command(folder: Path, allow_plain: bool, assignments: tuple[str, ...], **options: Any) -> None:
+    """Answer MQTT clients from Kafka, until SIGTERM.
+
+    It outlasts the run, so that those clients can still catch up and audit.
+    """
+
+    async def run() -> None:
+        from msgspec.structs import replace
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+        from dppfl.bus.address import parse_address
+        from dppfl.bus.bridge import Bridge
+        from dppfl.runtime.agent_folder import AgentFolder, require_private
+        from dppfl.runtime.metrics import serving_metrics
+        from dppfl.schemas.errors import InputError
+
+        own = AgentFolder(folder)
+        settings = own.settings(shared.given_settings(assignments, allow_plain, options))
+        if settings.mqtt is None:
+            raise InputError(f"{own.settings_file} names no MQTT broker: add --mqtt URL")
+        sides = []
+        for url, broker in (
+            (settings.bus, settings.broker),
+            (settings.mqtt, settings.mqtt_broker or settings.broker),
+        ):
+            address = parse_address(url, broker)
+            require_private(broker.key_file)
+            require_private(broker.password_file)
+            if not address.uses_tls:  # The certificates are for the other side.
+                broker = replace(broker, ca_file=None, certificate_file=None, key_file=None)
+            sides.append((address, broker))
+        bridge = Bridge(own.federation.hex(), *sides[0], *sides[1])
+
+        def measure() -> Iterator[Metric]:
+            yield GaugeMetricFamily(
+                "dppfl_connected", "Whether both brokers answer", bridge.connected
+            )
+            yield CounterMetricFamily("dppfl_bridge_answers", "Requests answered", bridge.answered)
+            yield CounterMetricFamily("dppfl_bridge_junk", "Messages skipped", bridge.junk)
+
+        def trouble() -> str | None:
+            return None if bridge.connected else "not connected to both brokers"
+
+        with serving_metrics(settings.metrics, measure, trouble):
+            await bridge.run()
+
+    shared.serve(folder, run)

@@ -1,0 +1,92 @@
+"""Reading a bus up to a given point, and the ledger and the operator's orders from it."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from dppfl.agents.intake import Intake
+from dppfl.bus.connect import make_bus
+from dppfl.bus.interface import Bus, Partition, Positions, Record
+from dppfl.bus.vector_folder import VectorFolder
+from dppfl.protocol.chain import Chain
+from dppfl.protocol.statements import Verifier
+from dppfl.runtime.agent_folder import require_private
+from dppfl.runtime.courier import Courier, is_chunk
+from dppfl.schemas.bus_settings import BusSettings
+from dppfl.schemas.decisions import Order
+from dppfl.schemas.envelope import Event
+from dppfl.schemas.reasons import RefusedError
+from dppfl.schemas.topics import Topic
+
+
+@contextlib.asynccontextmanager
+async def remote_bus(url: str, federation: bytes, settings: BusSettings) -> AsyncIterator[Bus]:
+    require_private(settings.key_file)
+    require_private(settings.password_file)
+    bus = make_bus(url, federation.hex(), settings)
+    try:
+        await bus.start()
+        yield bus
+    finally:
+        await bus.close()
+
+
+async def read_between(bus: Bus, start: Positions, ends: Positions) -> AsyncGenerator[Record, None]:
+    behind = {partition for partition, end in ends.items() if start.get(partition, 0) < end}
+    if not behind:
+        return
+    async with contextlib.aclosing(bus.read({topic for topic, _ in behind}, start)) as batches:
+        while behind:
+            for record in await anext(batches):
+                if record.partition in behind:
+                    if record.next_position >= ends[record.partition]:
+                        behind.remove(record.partition)
+                    yield record
+
+
+class LedgerReader:
+    """For those who run no agent: each call reads on from where the last one stopped."""
+
+    def __init__(self, bus: Bus, chain: Chain) -> None:
+        self._bus = bus
+        self._intake = Intake(chain, Verifier())
+        # It expects no vector, so it writes none; it only joins the pieces of large events.
+        self._courier = Courier(VectorFolder(Path()), self._intake.refused)
+        self._positions: dict[Partition, int] = {}
+
+    async def chain(self) -> Chain:
+        ends = await self._bus.ends([Topic.LEDGER])
+        async for record in read_between(self._bus, dict(self._positions), ends):
+            self._take_entry(record)
+        return self._intake.chain
+
+    async def follow(self) -> AsyncGenerator[Chain, None]:
+        """The chain after each new entry, for ever."""
+        async with contextlib.aclosing(self._bus.read([Topic.LEDGER], self._positions)) as batches:
+            async for batch in batches:
+                for record in batch:
+                    if self._take_entry(record):
+                        yield self._intake.chain
+
+    async def with_waiting_orders(self) -> Chain:
+        """The chain as it will be once the committer has recorded the orders on their way."""
+        chain = self._intake.chain
+        async for record in read_between(self._bus, {}, await self._bus.ends([Topic.OPERATOR])):
+            if (event := self._event(record)) and isinstance(event.payload, Order):
+                with contextlib.suppress(RefusedError):
+                    chain = chain.extended(event.raw, Verifier())
+        return chain
+
+    def _take_entry(self, record: Record) -> bool:
+        self._positions[record.partition] = record.next_position
+        event = self._event(record)
+        return event is not None and bool(self._intake.admit(event))
+
+    def _event(self, record: Record) -> Event[Any] | None:
+        content: object = record.value
+        if is_chunk(record.value):
+            content = self._courier.take(record, self._intake.chain.state)
+        if not isinstance(content, bytes):
+            return None
+        return self._intake.screen(record.partition[0], content)
