@@ -29,6 +29,11 @@ SHOWN = 5  # Of the failures, and of the stalls.
 @click.option("--jobs", type=click.IntRange(1, 256), metavar="N", help="[default: one a core]")
 @click.option("--bus", metavar="URL", help="Soak real processes on this broker instead.")
 @click.option(
+    "--broker-command",
+    metavar="COMMAND",
+    help="Runs the --bus broker, so that the soak can kill it too.",
+)
+@click.option(
     "--duration",
     type=click.FloatRange(1, 30 * 86400),
     metavar="SECONDS",
@@ -43,6 +48,7 @@ def command(
     timeline: bool,
     jobs: int | None,
     bus: str | None,
+    broker_command: str | None,
     duration: float | None,
     as_json: bool,
 ) -> None:
@@ -64,8 +70,8 @@ def command(
         first_seed = scenario.rules.seed if scenario else 0
 
     if bus is None:
-        if duration is not None:
-            raise click.UsageError("--duration needs --bus; a simulation's length is its `rounds`")
+        if duration or broker_command:
+            raise click.UsageError("--duration and --broker-command need --bus")
         count = seeds or (1 if scenario else DRAWN_SEEDS)
         report = _simulate(scenario, range(first_seed, first_seed + count), jobs, timeline)
     elif seeds or jobs or timeline:
@@ -73,7 +79,13 @@ def command(
     else:
         from dppfl.soak.processes import soak_processes
 
-        report = soak_processes(scenario, bus=bus, duration=duration or 60.0, seed=first_seed)
+        report = soak_processes(
+            scenario,
+            bus=bus,
+            duration=duration or 60.0,
+            seed=first_seed,
+            broker_command=broker_command,
+        )
 
     if as_json:
         click.echo(json.dumps(report.as_json()))
