@@ -1,4 +1,4 @@
-"""The bus's topics: one for each phase of a round, and three beside them."""
+"""The bus's topics: one for each phase of a round, and four beside them."""
 
 from enum import StrEnum
 
@@ -16,6 +16,7 @@ class Topic(StrEnum):
     LEDGER = "ledger"  # The ledger's entries, in order: always a single partition.
     OPERATOR = "operator"  # The operator's decisions, on their way to the committer.
     HEARTBEAT = "heartbeat"  # Signs of life. May be lost, and is no part of the log.
+    PROPOSAL = "proposal"  # On a broker: where copies of the committer agree on the next entry.
 
 
-LOGGED_TOPICS = tuple(topic for topic in Topic if topic is not Topic.HEARTBEAT)
+LOGGED_TOPICS = tuple(topic for topic in Topic if topic not in (Topic.HEARTBEAT, Topic.PROPOSAL))
