@@ -1,0 +1,43 @@
+"""Which cohorts count in a round, given hold-out scores. Committer, contract and audit run this.
+
+Comparing each cohort with the old model is not enough. An untrained model scores so low that any
+poison passes, and an honest cohort with unusual data scores low alone although it helps the mean.
+So cohorts are ranked alone, and then judged by what they do to the mean of the better ones.
+"""
+
+import math
+from collections.abc import Sequence
+
+from dppfl.schemas.decisions import Gate
+
+# The old model was picked on the same hold-out set, so its score is on the lucky side. Held to
+# the plain tolerance, an honest run can stall beneath it.
+SETBACK_IN_TOLERANCES = 4
+
+
+def best_first(alone: Sequence[float | None]) -> list[int]:
+    """The pools in the order of their trials. One without a score gets none."""
+    scored = [(-score, pool) for pool, score in enumerate(alone) if score is not None]
+    return [pool for _, pool in sorted(scored)]
+
+
+class Bar:
+    """What the mean must score with one more cohort in it. It never drops: harm cannot add up."""
+
+    def __init__(self, tolerance: float) -> None:
+        self._tolerance = tolerance
+        self._best = -math.inf
+        self.score = -math.inf  # Of the cohorts admitted so far, together.
+
+    def admits(self, joined: float | None) -> bool:
+        if joined is None or joined < self._best - self._tolerance:
+            return False
+        self._best, self.score = max(self._best, joined), joined
+        return True
+
+
+def accepted_pools(gate: Gate, tolerance: float) -> list[bool]:
+    bar = Bar(tolerance)
+    admitted = {pool for pool in best_first(gate.alone) if bar.admits(gate.joined[pool])}
+    harmless = bar.score >= gate.baseline - SETBACK_IN_TOLERANCES * tolerance
+    return [harmless and pool in admitted for pool in range(len(gate.alone))]
