@@ -30,7 +30,9 @@ class Predictions:
 
 
 def load_model(path: Path) -> tuple[Schema, Weights]:
-    """`path` is a model file, or the folder of the run that made it."""
+    """`path` is a model file, a run's folder, or the folder of a deployed agent."""
+    if (path / "agent.toml").is_file():
+        path /= "run"
     file = path / "model.safetensors" if path.is_dir() else path
     if not file.is_file():
         raise InputError(f"{file} is missing. Name a finished run's folder, or its model file.")

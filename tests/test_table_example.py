@@ -6,14 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from table_fixtures import load, plain_average
+from table_fixtures import clinic, load, plain_average, save
 
 from dppfl.cli import main
+from dppfl.learning.table_predict import load_model
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "medical_table.py"
 
@@ -49,3 +51,21 @@ def test_the_example_matches_training_without_the_protocol(tmp_path, monkeypatch
     pooled.fit(known[measures], known["diagnosis"])
     accuracy = (new["prediction"] == new["diagnosis"]).mean()
     assert accuracy >= pooled.score(new[measures], new["diagnosis"]) - 0.03
+
+
+def test_trained_weights_keep_their_schema(tmp_path, monkeypatch):
+    def schema(run):
+        return load_model(Path(run))[0]
+
+    monkeypatch.chdir(tmp_path)
+    common = "run --csv t.csv --label outcome --clients 3"
+    save(clinic(seed=1), "t.csv")
+    dppfl(f"{common} --rounds 1 --out first")
+    save(clinic(seed=2).assign(age=lambda frame: frame["age"] * 12), "t.csv")
+    dppfl(f"{common} --rounds 1 --out fresh")
+    dppfl(f"{common} --rounds 1 --out second --initial-model first/model.safetensors")
+    assert schema("second") == schema("first") != schema("fresh")
+
+    summary = json.loads(dppfl(f"{common} --rounds 2 --out first --extend --json"))
+    task = load("t.csv", clients=3, metadata=schema("first").to_text())
+    assert summary["accuracy"] == pytest.approx(task.evaluate(load_file(summary["model"])))

@@ -84,6 +84,13 @@ def test_names_and_cells_stay_text_in_a_spreadsheet(tmp_path):
     assert (result["cost"].astype(float) == frame["cost"]).all()
 
 
+def test_an_agents_folder_stands_for_its_run(run, tmp_path):
+    (tmp_path / "agent.toml").touch()
+    (tmp_path / "run").symlink_to(run)
+    new = save(clinic(), tmp_path / "new.csv")
+    assert predict(tmp_path, new).stdout == predict(run, new).stdout
+
+
 def test_its_own_output_can_be_its_input(run, tmp_path):
     predict(run, save(clinic(), tmp_path / "new.csv"), "--out", tmp_path / "out.csv")
     result = output(predict(run, tmp_path / "out.csv"))

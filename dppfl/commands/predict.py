@@ -43,8 +43,8 @@ def command(
 ) -> None:
     """Apply a table's trained model to the rows of a CSV file.
 
-    RUN is a run's folder or its model.safetensors. The output is FILE's rows with a column
-    `prediction`, and for classes the probability of each.
+    RUN is a run's or an agent's folder, or a model.safetensors. The output is FILE's rows with a
+    column `prediction`, and for classes the probability of each.
     """
     from dppfl.learning.table_predict import predict_file, write_csv
     from dppfl.schemas.table_settings import TableSettings
