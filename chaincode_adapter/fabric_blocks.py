@@ -6,7 +6,7 @@ endorsed and ordered is the word of the auditor's chosen peer, which checked the
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -53,16 +53,6 @@ class FabricHistory:
     last_block_hash: bytes = b""
     decisions: list[Placed] = field(default_factory=list)
     rounds: dict[int, Aggregated] = field(default_factory=dict)  # Committed ones, by number.
-
-    def disagreement(self, logged: Sequence[bytes]) -> str | None:
-        """Why a log's decisions, from the genesis on, are not Fabric's or the first of them."""
-        for height, decision in enumerate(logged):
-            if height >= len(self.decisions):
-                return f"decision {height} of the log is in none of Fabric's {self.blocks} blocks"
-            if blake3(decision).digest() != self.decisions[height].digest:
-                block = self.decisions[height].block
-                return f"decision {height} of the log differs from the one in block {block}"
-        return None
 
 
 async def read_history(settings: FabricSettings, federation: bytes) -> FabricHistory:

@@ -5,6 +5,7 @@ import json
 from contextlib import aclosing, asynccontextmanager
 
 import pytest
+from blake3 import blake3
 from fabric_network import wait_for_height
 from ledger_history import STEPS, History
 from msgspec.structs import replace
@@ -193,7 +194,7 @@ async def test_federations_on_one_channel_keep_apart(fabric):
         await asyncio.gather(member.close(), ledger.close())
 
 
-async def test_blocks_expose_a_log_that_differs(fabric, gateway):
+async def test_a_transaction_that_lost_a_race_is_no_part_of_the_history(fabric, gateway):
     history = History()
     ledger = FabricLedger(fabric.settings(), history.federation)
     await history.record(ledger, "genesis")
@@ -210,11 +211,8 @@ async def test_blocks_expose_a_log_that_differs(fabric, gateway):
     await ledger.close()
 
     found = await read_history(fabric.settings(), history.federation)
-    [genesis] = history.accepted
+    assert [placed.digest for placed in found.decisions[1:]] == [blake3(winner).digest()]
     assert found.decisions[1].transaction_id == endorsed[0].transaction_id
-    assert found.disagreement([genesis, winner]) is None
-    assert "decision 1 of the log differs" in found.disagreement([genesis, loser])
-    assert "decision 2 of the log is in none" in found.disagreement([genesis, winner, loser])
 
 
 @pytest.mark.parametrize("damage", ["content", "header", "gap"])

@@ -7,6 +7,7 @@ import sys
 from contextlib import aclosing
 
 import pytest
+from blake3 import blake3
 from fabric_network import LAUNCHER, free_ports, launcher_environment, running_network
 from ledger_history import STEPS, History
 from msgspec.structs import replace
@@ -94,8 +95,9 @@ async def test_a_node_killed_with_a_commit_in_flight_loses_nothing(fabric, monke
 
     assert await asyncio.gather(*followers) == [history.accepted] * 2
     blocks = await read_history(fabric.settings("auditor"), history.federation)
-    assert len(blocks.decisions) == 9
-    assert blocks.disagreement(history.accepted) is None
+    assert [placed.digest for placed in blocks.decisions] == [
+        blake3(decision).digest() for decision in history.accepted
+    ]
     await asyncio.gather(committer.close(), member.close())
 
 

@@ -1,8 +1,10 @@
 """The parts of the Fabric adapter that need no network: settings, identities and range plans."""
 
 from datetime import UTC, datetime, timedelta
+from hashlib import sha256
 
 import pytest
+from click.testing import CliRunner
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from dppfl.chaincode_adapter import fabric_ranges
 from dppfl.chaincode_adapter.fabric_identity import FabricIdentity
 from dppfl.chaincode_adapter.fabric_ranges import plan_for
+from dppfl.cli import main
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.fabric_settings import read_fabric_settings
 from dppfl.schemas.primitives import VectorRef, chunk_count
@@ -112,3 +115,25 @@ def test_an_incomplete_msp_folder_says_what_it_lacks(tmp_path, msp_key, removed,
     (tmp_path / removed).unlink()
     with pytest.raises(InputError, match=message):
         FabricIdentity.load("A", tmp_path)
+
+
+def test_a_package_is_private_repeatable_and_never_overwritten(tmp_path, msp_key):
+    def package(name, key="keystore/priv_sk"):
+        certificate = tmp_path / "signcerts/cert.pem"
+        tls = [
+            "--tls-ca",
+            certificate,
+            "--tls-certificate",
+            certificate,
+            "--tls-key",
+            tmp_path / key,
+        ]
+        arguments = ["chaincode", "package", tmp_path / name, "--address", "host:9999", *tls]
+        return CliRunner().invoke(main, list(map(str, arguments)))
+
+    first = package("a.tar.gz")
+    content = (tmp_path / "a.tar.gz").read_bytes()
+    assert first.stdout == package("b.tar.gz").stdout == f"dppfl:{sha256(content).hexdigest()}\n"
+    assert (tmp_path / "a.tar.gz").stat().st_mode & 0o077 == 0
+    assert "File exists" in package("a.tar.gz").stderr
+    assert "is not a PEM file" in package("c.tar.gz", key="a.tar.gz").stderr
