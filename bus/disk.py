@@ -69,12 +69,17 @@ class _TopicFile:
             for record in read_records(path, topic):
                 self.end = record.next_position
         except CutLogError:  # Nobody was told that the torn record was stored.
-            os.pwrite(self.descriptor, MAGIC, 0)
+            write_at(self.descriptor, memoryview(MAGIC), 0)
             os.ftruncate(self.descriptor, len(MAGIC) + self.end)
 
     def append(self, data: bytes) -> None:
-        write_at(self.descriptor, memoryview(data), len(MAGIC) + self.end)
-        os.fdatasync(self.descriptor)
+        try:
+            write_at(self.descriptor, memoryview(data), len(MAGIC) + self.end)
+            os.fsync(self.descriptor)
+        except OSError:  # Or a shorter write would leave the rest of this one behind it.
+            os.ftruncate(self.descriptor, len(MAGIC) + self.end)
+            raise
+        self.end += len(data)
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:
@@ -138,9 +143,7 @@ class DiskBus:
         unsynced, self._unsynced, self._stored = self._unsynced, {}, None
         try:
             for topic, frames in unsynced.items():
-                data = b"".join(frames)
-                self._files[topic].append(data)
-                self._files[topic].end += len(data)
+                self._files[topic].append(b"".join(frames))
         except OSError as error:
             stored.set_exception(error)
             return

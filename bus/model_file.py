@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 from dppfl.bus.run_folder import move_into_place, unfinished_path
@@ -29,6 +29,14 @@ def save_model(
         raise OSError(f"cannot write {path}: {error}") from None
     unfinished_path(path).chmod(0o644)
     move_into_place(path)
+
+
+def load_metadata(path: Path) -> str:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return str((file.metadata() or {}).get(METADATA_KEY, ""))
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {path} as a safetensors file: {error}") from None
 
 
 def load_weights(path: Path) -> Weights:

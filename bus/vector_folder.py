@@ -1,8 +1,11 @@
 """Vectors as flat files, ROUND/OWNER.DIGEST, each holding the bare bytes that its digests cover."""
 
+import contextlib
 import os
 import shutil
-import tempfile
+import sys
+import uuid
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +31,7 @@ class VectorFolder:
     def __init__(self, folder: Path, *, durable: bool = True) -> None:
         self.folder = folder
         self.durable = durable
-        self._verified: dict[VectorRef, bytearray] = {}
+        self._verified: dict[VectorRef, tuple[Path, bytearray]] = {}
         self._corrupt: set[VectorRef] = set()
 
     def round_folder(self, round: int) -> Path:
@@ -44,8 +47,9 @@ class VectorFolder:
     def read(self, ref: VectorRef, index: int) -> Bytes:
         if ref in self._corrupt:
             raise CorruptVectorError(ref)
+        path, verified = self._verified.get(ref) or (self.path(ref), bytearray(ref.chunks))
         try:
-            descriptor = os.open(self.path(ref), os.O_RDONLY)
+            descriptor = os.open(path, os.O_RDONLY)
         except FileNotFoundError:
             raise MissingVectorError(ref) from None
         try:
@@ -54,25 +58,35 @@ class VectorFolder:
             data = room[: os.preadv(descriptor, [room.data], index * CHUNK_BYTES)]
         finally:
             os.close(descriptor)
-        verified = self._verified.setdefault(ref, bytearray(ref.chunks))
+        _, verified = self._verified.setdefault(ref, (path, verified))
         if not verified[index] or len(data) != ref.chunk_size(index):
             check_chunk(ref, index, data)
             verified[index] = True
         return data
 
     def create(self, round: int, owner: str, size: int) -> VectorWriter:
-        return _FileWriter(self, round, owner, size)
+        """A writer whose `finish` returns once the vector is on the disk."""
+        return _FileWriter(self, round, owner, size, lambda path: self.sync([path]))
+
+    def sync(self, paths: Sequence[Path]) -> None:
+        if self.durable:
+            for path in (*paths, *{path.parent for path in paths}):
+                sync_folder(path)
 
     def mark_verified(self, ref: VectorRef) -> None:
-        self._verified[ref] = bytearray([True]) * ref.chunks
+        self._verified[ref] = self.path(ref), bytearray([True]) * ref.chunks
 
     def mark_corrupt(self, ref: VectorRef) -> None:
         self._corrupt.add(ref)
 
     def forget_before(self, round: int) -> None:
-        """Free the memory that is kept about older rounds' vectors."""
+        """Free the memory that is kept about older rounds' vectors, the system's cache too."""
         for ref in [ref for ref in list(self._verified) if ref.round < round]:
             self._verified.pop(ref, None)
+            # They are never read again, and the next round's writes can reuse their pages.
+            if sys.platform == "linux" and self.durable:
+                with contextlib.suppress(FileNotFoundError), self.path(ref).open("rb", 0) as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self._corrupt = {ref for ref in self._corrupt if ref.round >= round}
 
     def delete_before(self, round: int, keep: tuple[VectorRef, ...]) -> None:
@@ -91,28 +105,38 @@ class VectorFolder:
             path.unlink()
 
 
+class UnsyncedWrites:
+    """A view of a folder whose writers do not wait for the disk. Its owner syncs `paths` later."""
+
+    def __init__(self, folder: VectorFolder) -> None:
+        self.has, self.read, self._folder = folder.has, folder.read, folder
+        self.paths: list[Path] = []
+
+    def create(self, round: int, owner: str, size: int) -> VectorWriter:
+        return _FileWriter(self._folder, round, owner, size, self.paths.append)
+
+
 class _FileWriter(VectorWriter):
-    def __init__(self, store: VectorFolder, round: int, owner: str, size: int) -> None:
+    def __init__(
+        self, store: VectorFolder, round: int, owner: str, size: int, done: Callable[[Path], None]
+    ) -> None:
         super().__init__(round, owner, size)
-        self._store = store
-        store.round_folder(round).mkdir(parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(prefix=_UNFINISHED, dir=store.folder)
-        os.fchmod(descriptor, 0o644)
-        self._file, self._path = os.fdopen(descriptor, "wb", buffering=0), Path(name)
+        self._store, self._done = store, done
+        if not (folder := store.round_folder(round)).is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
+            store.sync([folder])
+        self._path = store.folder / f"{_UNFINISHED}{uuid.uuid4().hex}"
+        self._file = self._path.open("xb", buffering=0)
 
     def _keep(self, index: int, data: Bytes) -> None:
         write_at(self._file.fileno(), data.data, index * CHUNK_BYTES)
 
     def finish(self) -> VectorRef:
         ref = super().finish()
+        self._file.close()
         path = self._store.path(ref)
-        with self._file:
-            if self._store.durable:
-                os.fdatasync(self._file.fileno())
         path.parent.mkdir(exist_ok=True)
-        self._path.replace(path)
-        if self._store.durable:
-            sync_folder(path.parent)
+        self._done(self._path.replace(path))
         return ref
 
     def discard(self) -> None:

@@ -37,6 +37,7 @@ class EmbeddedLedger:
         self._path = path
         self._verifier = verifier or Verifier()
         self._grown = asyncio.Event()
+        self._height, self._head = 0, NO_HEAD
 
     async def start(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,10 +80,10 @@ class EmbeddedLedger:
         self._verifier.forget_before(self._state.round.number - 1)
         self._grown.set()
         self._grown = asyncio.Event()
-        return int(height)
+        return height
 
     async def height(self) -> int:
-        return int(self._height)
+        return self._height
 
     async def decisions(self, start: int) -> AsyncGenerator[bytes, None]:
         height = start

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dppfl.bus.model_file import load_metadata
 from dppfl.bus.run_folder import RunFolder
 from dppfl.learning.load import load_task, prepare_task
 from dppfl.logs import configure_logs
@@ -23,6 +24,7 @@ from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.reasons import Ending
 from dppfl.schemas.settings import Settings, merged, parse_settings, read_toml, with_absolute_paths
 from dppfl.schemas.task import DescribesItself, Task
+from dppfl.schemas.task_settings import TaskSettings
 
 T = TypeVar("T")
 
@@ -52,7 +54,7 @@ def run(
         raise InputError(f"extend: {folder.root} holds no run")
 
     view = Progress(shown=progress)
-    task = _ready_task(task, chosen)
+    task = _ready_task(task, chosen, folder)
     start = Start.of(task, None if folder.genesis.exists() else chosen.initial_model)
     require_workable(chosen.rules, chosen.clients, task)
     if isinstance(task, DescribesItself):
@@ -97,15 +99,29 @@ def _settled(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
     return parse_settings(merged(local, saved, given))
 
 
-def _ready_task(task: Task | None, settings: Settings) -> Task:
+def _ready_task(task: Task | None, settings: Settings, folder: RunFolder) -> Task:
     if task is None:
-        task = load_task(settings, clients=settings.clients, seed=settings.rules.seed)
-    elif settings.task or settings.csv or settings.data:
-        raise InputError("`task`, `csv` and `data` cannot be combined with a task object")
+        schema = _trained_schema(settings, folder) if settings.csv else None
+        seed = settings.rules.seed
+        task = load_task(settings, clients=settings.clients, seed=seed, metadata=schema)
+    elif unused := _built_in_task_settings(settings):
+        raise InputError(f"`{unused[0]}` cannot be combined with a task object")
     elif isinstance(task, type):
         raise InputError(f"the task is a class: pass {task.__name__}() instead")
     prepare_task(task, settings, range(settings.clients))
     return task
+
+
+def _built_in_task_settings(settings: Settings) -> list[str]:
+    defaults, names = TaskSettings(), set(TaskSettings.__struct_fields__) - {"privacy"}
+    return [name for name in sorted(names) if getattr(settings, name) != getattr(defaults, name)]
+
+
+def _trained_schema(settings: Settings, folder: RunFolder) -> str | None:
+    """Trained weights mean something only with the table schema that they were trained with."""
+    if folder.genesis.exists():
+        return local_folder.saved_metadata(folder)
+    return load_metadata(Path(settings.initial_model)) if settings.initial_model else None
 
 
 def _on_own_loop(work: Coroutine[Any, Any, T]) -> T:

@@ -79,7 +79,7 @@ def _admit(
     taken.update(party.public_key for party in parties.values())
     for certificate in issued:
         subject = certificates.read_certificate(certificate, authority)
-        claims = {subject.name.lower(), subject.public_key}
+        claims: set[str | bytes] = {subject.name.lower(), subject.public_key}
         problem = f"the name or key of {subject.name} is already enrolled"
         require(taken.isdisjoint(claims), Refusal.BAD_CERTIFICATE, problem)
         taken.update(claims)

@@ -88,10 +88,17 @@ def require_workable(rules: Rules, clients: int, task: tasks.Task) -> None:
         raise InputError(problem)
     if rules.weighting == "samples" and not isinstance(task, tasks.CountsSamples):
         raise InputError('weighting = "samples" needs a task with a samples(client) method')
-    if rules.patience and not isinstance(task, tasks.Evaluates):
-        raise InputError("patience needs a task with an evaluate(weights) method")
-    if rules.cohort_size and not isinstance(task, tasks.GatesCohorts):
-        raise InputError("cohort_size needs a task with a holdout_score(weights) method")
+    if rules.patience and not _can_score(task, "evaluate"):
+        raise InputError("patience needs a validation set: a task whose evaluate() gives a score")
+    if rules.cohort_size and not _can_score(task, "holdout_score"):
+        raise InputError(
+            "cohort_size needs a hold-out set: a task whose holdout_score() gives a score"
+        )
+
+
+def _can_score(task: tasks.Task, method: str) -> bool:
+    with blame(f"the task's {method}() failed"):
+        return hasattr(task, method) and getattr(task, method)(task.initial_weights()) is not None
 
 
 def split_into_cohorts(clients: Sequence[str], size: int | None) -> tuple[tuple[str, ...], ...]:

@@ -23,7 +23,15 @@ from dppfl.schemas.settings import Settings, flattened, read_toml
 
 RUN_FORMAT = 1
 _OF_ONE_CALL = ("out", "private", "extend")
-_FREE_TO_CHANGE = (*_OF_ONE_CALL, "dropout", "member_dropout", "deadlines", "download", "broker")
+_FREE_TO_CHANGE = (
+    *_OF_ONE_CALL,
+    "dropout",
+    "member_dropout",
+    "deadlines",
+    "download",
+    "broker",
+    "fabric",
+)
 _CHANGE_BY_EXTENDING = (
     *("rounds", "willingness"),
     *("task", "data", "csv", "label", "table", "mnist"),
@@ -65,6 +73,8 @@ def save_settings(folder: RunFolder, settings: Settings) -> None:
 
 def require_same_run(folder: RunFolder, old: Settings, new: Settings) -> None:
     before, after = flattened(old), flattened(new)
+    if new.fabric and not old.fabric:
+        raise InputError(f"{folder.root} holds a run on the embedded ledger; name a new folder")
     for key in sorted(before.keys() | after.keys()):
         if before.get(key) == after.get(key) or key in _FREE_TO_CHANGE:
             continue
@@ -112,6 +122,13 @@ def found(folder: RunFolder, settings: Settings, start: Start) -> LocalFederatio
     )
     write_atomically(folder.genesis, genesis)
     return reopen(folder, settings.private)
+
+
+def saved_metadata(folder: RunFolder) -> str:
+    try:
+        return str(parse(folder.genesis.read_bytes()).payload.metadata)
+    except (OSError, RefusedError) as error:
+        raise InputError(f"cannot reopen {folder.root}: {error}") from None
 
 
 def reopen(folder: RunFolder, private_root: str | None) -> LocalFederation:

@@ -13,6 +13,7 @@ from dppfl.bus.interface import Bus
 from dppfl.bus.model_file import save_model
 from dppfl.bus.vector_folder import VectorFolder
 from dppfl.chaincode_adapter.embedded import EmbeddedLedger
+from dppfl.chaincode_adapter.fabric_extra import require_fabric_extra
 from dppfl.chaincode_adapter.interface import Ledger
 from dppfl.protocol.chain import Chain
 from dppfl.protocol.model import Model
@@ -55,6 +56,7 @@ class Outcome:
 def make_ledger(federation: LocalFederation, settings: Settings, verifier: Verifier) -> Ledger:
     if settings.fabric is None:
         return EmbeddedLedger(federation.folder.ledger, verifier)
+    require_fabric_extra()
     from dppfl.chaincode_adapter.fabric_ledger import FabricLedger
 
     return FabricLedger(settings.fabric, federation.signers[OPERATOR].federation)

@@ -53,4 +53,4 @@ class MemoryFile:
         assert len(sector) == _SECTOR
         with self._path.open("r+b", buffering=0) as file:
             write_at(file.fileno(), memoryview(sector), 0)
-            os.fdatasync(file.fileno())
+            os.fsync(file.fileno())

@@ -32,12 +32,7 @@ class Scheduler:
             if not self._vectors.has(vector):
                 self._waiting.setdefault(vector, []).append((agent, job))
                 return
-        future: Future[Any]
-        if job.instant:
-            future = Future()
-            future.set_result(job.run(self._workers))
-        else:
-            future = self._workers.submit(job)
+        future = self._workers.submit(job)
         self._started[future] = agent, job
         future.add_done_callback(self._hand_over)
 

@@ -5,40 +5,87 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from dppfl.agents.base import Job
+from dppfl.bus.vector_folder import UnsyncedWrites, VectorFolder
 from dppfl.protocol.model import Model
 from dppfl.protocol.state import State
-from dppfl.protocol.vectors import VectorStore, read_whole
+from dppfl.protocol.vectors import ForEach, read_whole
 from dppfl.schemas.primitives import VectorRef
 
 MOST_THREADS = 16  # Past this, memory bandwidth and the interpreter's lock leave no gain.
 
 
+@dataclass(frozen=True)
+class _Workspace:
+    vectors: UnsyncedWrites
+    each: ForEach
+    model: Callable[[State], Model]
+
+
 class Workers:
-    def __init__(self, vectors: VectorStore) -> None:
-        self.vectors = vectors
+    def __init__(self, vectors: VectorFolder) -> None:
+        self._vectors = vectors
         self._threads = min(os.cpu_count() or 1, MOST_THREADS)
         self._vector_pool = ThreadPoolExecutor(self._threads, "dppfl-vectors")
         self._task_pool = ThreadPoolExecutor(1, "dppfl-task")
+        self._sync_pool = ThreadPoolExecutor(1, "dppfl-sync")
+        self._unsynced: SimpleQueue[tuple[list[Path], Future[Any], object]] = SimpleQueue()
         self._model: tuple[VectorRef, Model] | None = None
         self._model_lock = threading.Lock()
 
     def submit(self, job: Job) -> Future[Any]:
-        return (self._task_pool if job.calls_task else self._vector_pool).submit(job.run, self)
+        """The result comes once what the job wrote is on the disk, so that events may name it."""
+        outcome: Future[Any] = Future()
+        if job.instant:
+            self._run(job, outcome)
+        else:
+            (self._task_pool if job.calls_task else self._vector_pool).submit(
+                self._run, job, outcome
+            )
+        return outcome
+
+    def _run(self, job: Job, outcome: Future[Any]) -> None:
+        if not outcome.set_running_or_notify_cancel():
+            return
+        writes = UnsyncedWrites(self._vectors)
+        try:
+            result = job.run(_Workspace(writes, self.each, self.model))
+        except BaseException as error:
+            outcome.set_exception(error)
+            return
+        if writes.paths:  # Another thread waits for the disk, while this one takes the next job.
+            self._unsynced.put((writes.paths, outcome, result))
+            self._sync_pool.submit(self._sync)
+        else:
+            outcome.set_result(result)
+
+    def _sync(self) -> None:
+        batch = [self._unsynced.get() for _ in range(self._unsynced.qsize())]
+        try:
+            self._vectors.sync([path for paths, _, _ in batch for path in paths])
+        except OSError as error:
+            batch[0][1].set_exception(error)
+            return
+        for _, outcome, result in batch:
+            outcome.set_result(result)
 
     def close(self) -> None:
         # A user's training may go on for hours, and touches none of our files.
         self._task_pool.shutdown(wait=False, cancel_futures=True)
         self._vector_pool.shutdown(cancel_futures=True)
+        self._sync_pool.shutdown(cancel_futures=True)
 
     def model(self, state: State) -> Model:
         ref = state.standing.model
         with self._model_lock:
             if self._model is None or self._model[0] != ref:
                 self._model = None  # Free the old one first.
-                self._model = ref, Model(state.layout, read_whole(self.vectors, ref))
+                self._model = ref, Model(state.layout, read_whole(self._vectors, ref))
             return self._model[1]
 
     def each(self, work: Callable[[int], None], count: int) -> None:

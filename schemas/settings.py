@@ -24,6 +24,17 @@ MAX_SETTINGS_BYTES = 16 * 1024 * 1024
 S = TypeVar("S")
 Probability = Annotated[float, Meta(ge=0, le=1)]
 
+_BACKSLASHES = "Write a Windows path with / or in 'single quotes'"
+_TOML_SLIPS = {
+    r"^\s*```": "Remove the code fence",
+    "[\u00a0\u2009\u202f\u3000]": "That line has a no-break or other special space; retype it",
+    "[“”„‘’]": "Use straight quotes",
+    r'".*\\': _BACKSLASHES,
+    r"^[^=]*:": "Write KEY = VALUE",
+    r"=\s*-?\d+,\d": "Write numbers with a decimal point and no commas",
+    r"=\s*(True|TRUE|False|FALSE|(?i:yes|no))\b": "Write true or false",
+    r"=\s*(?!true|false)[A-Za-z./~]": "Put text in quotes",
+}
 _PATH_KEYS = {
     "": ("task", "data", "csv", "initial_model", "out", "private"),
     "table": ("validation", "holdout"),
@@ -57,10 +68,19 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_SETTINGS_BYTES:
             raise InputError(f"{path} is larger than {MAX_SETTINGS_BYTES >> 20} MiB")
-        given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return with_absolute_paths(_with_plain_keys(given), path.parent)
-    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        text = path.read_text(encoding="utf-8-sig")
+        return with_absolute_paths(_with_plain_keys(tomllib.loads(text)), path.parent)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not TOML: {error}{_line_and_hint(text, error)}") from None
+    except (OSError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"cannot read {path} as TOML in UTF-8: {error}") from None
+
+
+def _line_and_hint(text: str, error: Exception) -> str:
+    """The line itself is not shown, since it may hold a broker's password."""
+    number = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    return next((f". {hint}" for slip, hint in _TOML_SLIPS.items() if re.search(slip, line)), "")
 
 
 def _with_plain_keys(table: dict[str, Any], depth: int = 0) -> dict[str, Any]:
@@ -83,6 +103,8 @@ def with_absolute_paths(given: Mapping[str, Any], folder: Path) -> dict[str, Any
             if isinstance(table, dict) and isinstance(table.get(key), str | PurePath):
                 if not str(table[key]):
                     raise InputError(f"`{key}` is empty; it must name a file or folder")
+                if re.search(r"[\0-\x1f]", str(table[key])):  # Such as the \n of "C:\new".
+                    raise InputError(f"`{key}` holds a control character. {_BACKSLASHES}")
                 table[key] = str((folder / Path(table[key]).expanduser()).resolve())
     return settled
 
@@ -134,6 +156,8 @@ def convert_settings(given: Mapping[str, Any], shape: type[S]) -> S:
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
         close = difflib.get_close_matches(unknown[1], _known_keys(shape), n=1)
         hint = f"; did you mean `{close[0]}`?" if close else ""
+        if path and close == [unknown[1]]:
+            hint = f"; move it above the first [section], since it now falls under [{path}]"
         raise InputError(f"unknown setting `{path + '.' if path else ''}{unknown[1]}`{hint}")
     if problem.startswith("Invalid enum value"):
         problem += f"; choose one of {', '.join(_known_keys(shape)[path])}"

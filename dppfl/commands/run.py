@@ -66,6 +66,6 @@ def command(
         return
     early = "" if result.ending == "finished" else f" ({result.ending.replace('_', ' ')})"
     score = result.accuracy
-    reached = "" if score is None else f", accuracy {score:{'.2%' if 0 <= score <= 1 else '.4g'}}"
+    reached = "" if score is None else f", score {score:{'.2%' if 0 <= score <= 1 else '.4g'}}"
     click.echo(f"Rounds committed: {result.rounds_committed}{early}{reached}")
     click.echo(f"Model: {result.model}")
