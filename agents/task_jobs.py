@@ -5,18 +5,22 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from blake3 import blake3
+from numpy.typing import NDArray
 
 from dppfl.agents.base import Job, Workspace
 from dppfl.agents.jobs import vectors_for
 from dppfl.protocol.aggregation import NonzeroCheckError, Pool, aggregate
-from dppfl.protocol.model import Model
+from dppfl.protocol.cohort_gate import Bar, best_first
+from dppfl.protocol.model import Model, is_whole
 from dppfl.protocol.state import State
 from dppfl.protocol.update import BadUpdateError, check_update
 from dppfl.schemas import limits
 from dppfl.schemas import task as tasks
 from dppfl.schemas.decisions import Gate
 from dppfl.schemas.envelope import pack
+from dppfl.schemas.errors import RunError
 from dppfl.schemas.primitives import VectorRef
 from dppfl.schemas.reasons import DropReason
 from dppfl.schemas.rules import ServerStep
@@ -134,23 +138,64 @@ class GateCohorts(Job):
         return vectors_for(self.state, self.pools)
 
     def run(self, workspace: Workspace) -> Gate:
-        base = workspace.model(self.state)
-        baseline = _score(self.task.holdout_score(base.weights()))
-        scores = tuple(self._score_alone(pool, base, workspace) for pool in self.pools)
-        return Gate(-1e300 if baseline is None else baseline, scores)
+        baseline = self.task.holdout_score(workspace.model(self.state).weights())
+        if baseline is None:
+            raise RunError(
+                "the committer's task has no hold-out data to judge cohorts by."
+                " Give it some and start it again: the seal waits"
+            )
+        alone = tuple(self._score(self._model_of(pool, workspace)) for pool in self.pools)
+        joined: list[float | None] = [None] * len(alone)
+        bar, mean = Bar(self.state.rules.cohort_tolerance), _MeanModel()
+        # Each pool is unmasked a second time, so that memory does not grow with the cohorts.
+        for index in best_first(alone):
+            pool = self.pools[index]
+            model = self._model_of(pool, workspace)
+            assert model is not None
+            trial = mean.including(model, self.state.total_weight(pool.clients))
+            joined[index] = self._score(trial.like(model)) if mean.weight else alone[index]
+            if bar.admits(joined[index]):
+                mean = trial
+        known = _score(baseline)
+        return Gate(-1e300 if known is None else known, alone, tuple(joined))
 
-    def _score_alone(self, pool: Pool, base: Model, workspace: Workspace) -> float | None:
+    def _model_of(self, pool: Pool, workspace: Workspace) -> Model | None:
         try:
-            candidate = aggregate(
+            model = aggregate(
                 self.state,
                 [pool],
                 [True],
-                base,
+                workspace.model(self.state),
                 workspace.vectors,
                 owner=self.committer,
                 step=ServerStep(),
                 each=workspace.each,
-            )
+            ).model
         except NonzeroCheckError:
             return None
-        return _score(self.task.holdout_score(candidate.model.weights()))
+        return model if np.isfinite(model.extremes).all() else None
+
+    def _score(self, model: Model | None) -> float | None:
+        try:
+            return None if model is None else _score(self.task.holdout_score(model.weights()))
+        except Exception:  # A poisoned model may break the metric, and must not stop the run.
+            return None
+
+
+@dataclass(frozen=True, repr=False)
+class _MeanModel:
+    weight: float = 0.0
+    totals: tuple[NDArray[np.float64], ...] = ()
+
+    def including(self, model: Model, weight: float) -> "_MeanModel":
+        totals = tuple(tensor.astype(np.float64) * weight for tensor in model.flat)
+        for total, earlier in zip(totals, self.totals, strict=False):
+            total += earlier
+        return _MeanModel(self.weight + weight, totals)
+
+    def like(self, model: Model) -> Model:
+        result = Model(model.layout)
+        for tensor, total in zip(result.flat, self.totals, strict=True):
+            mean = total / self.weight
+            tensor[:] = np.rint(mean) if is_whole(tensor.dtype) else mean
+        return result

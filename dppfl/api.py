@@ -75,6 +75,8 @@ def run(
     finally:
         view.stop()
     _require_success(outcome.state, folder, view.last_failure)
+    if not any(past.record.counted for past in outcome.rounds):
+        raise RunError("the cohort gate rejected every cohort in every round: nothing was learnt")
     return _result(outcome, folder)
 
 

@@ -70,7 +70,7 @@ def _details(record: RoundRecord) -> Iterable[tuple[str, str]]:
         names = [name for group in groups for name in group]
         yield f"regrouping (wave {wave}): {some_of(names)} as {_groups(groups)}", "cyan"
     if record.capped:
-        yield f"weight capped at half the total: {record.capped}", "cyan"
+        yield f"weight capped at half the total: {some_of(record.capped)}", "cyan"
     if record.recovered_sums:
         lost = some_of(record.lost_members) or "a member"
         sums = _counted(record.recovered_sums, "mask sum")

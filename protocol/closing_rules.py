@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from dppfl.protocol import statements
 from dppfl.protocol.aggregation import Pool, moments_bytes
+from dppfl.protocol.cohort_gate import accepted_pools
 from dppfl.protocol.reputation import updated_reputations
 from dppfl.protocol.round_rules import expect
 from dppfl.protocol.state import Round, RoundRecord, Stage, Standing, State, Writes
@@ -64,11 +65,10 @@ def pools_of(state: State, mask_sums: Iterable[Event[MaskSum]]) -> list[Pool]:
 
 
 def verdicts(state: State, gate: Gate | None) -> list[bool]:
-    """Which pools count. A cohort does if its sum alone leaves the hold-out score about as good."""
+    """Which pools count."""
     if gate is None:
         return [True] * len(state.pools)
-    floor = gate.baseline - state.rules.cohort_tolerance
-    return [score is not None and score >= floor for score in gate.scores]
+    return accepted_pools(gate, state.rules.cohort_tolerance)
 
 
 def new_reputations(state: State) -> dict[str, str]:
@@ -132,8 +132,8 @@ def _check_results(state: State, event: Event[Commit]) -> None:
     require(bool(decision.moments) == bool(moments_bytes(state)), Refusal.BAD_VECTOR, "moments")
     if decision.moments:
         statements.check_vector(event, decision.moments, moments_bytes(state))
-    gated = len(decision.gate.scores) if decision.gate else None
-    expected = pools if state.roster.cohorts else None
+    gated = (len(decision.gate.alone), len(decision.gate.joined)) if decision.gate else None
+    expected = (pools, pools) if state.roster.cohorts else None
     require(gated == expected, Refusal.BAD_STATEMENT, "one verdict is needed for each cohort")
 
 

@@ -111,9 +111,11 @@ def group(state: State, event: Event[Group], verifier: Verifier) -> Writes:
     absent = [name for name in state.clients if name not in announced]
     require(decision.dropped.keys() == set(absent), Refusal.BAD_STATEMENT, "wrong clients dropped")
 
-    weights, capped = dict.fromkeys(said, 1.0), None
+    weights = dict.fromkeys(said, 1.0)
+    capped: Names = ()
     if state.rules.weighting == "samples":
-        weights, capped = weights_by_samples({name: said[name].samples for name in said})
+        samples = {name: said[name].samples for name in said}
+        weights, capped = weights_by_samples(samples, state.roster.cohorts)
     entrants = {
         name: Entrant(
             announced[name].digest, a.commitment, a.round_key, a.accuracy, a.willingness, weight

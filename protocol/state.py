@@ -92,7 +92,7 @@ class Round(Frozen, frozen=True, kw_only=True):
     member_keys: dict[str, bytes] = {}
     members: Names = ()  # Those still in after escrow.
     entrants: dict[str, Entrant] = {}
-    capped: str | None = None
+    capped: Names = ()
     waves: tuple[tuple[Names, ...], ...] = ()  # Each wave's groups.
     complete: tuple[Names, ...] = ()
     uploads: dict[str, VectorRef] = {}
@@ -110,7 +110,7 @@ class RoundRecord(Frozen, frozen=True, kw_only=True):
     counted: Names = ()
     dropped: dict[str, DropReason]
     waves: tuple[tuple[Names, ...], ...]
-    capped: str | None
+    capped: Names
     lost_members: Names = ()
     recovered_sums: int = 0  # Mask sums that a holder published in another's place.
     unconfirmed_sums: int = 0

@@ -1,19 +1,23 @@
 """Clients' weights in the mean."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 
-def weights_by_samples(samples: Mapping[str, int]) -> tuple[dict[str, float], str | None]:
-    """Weights of at most 1, and the client whose weight was capped at half the total, if any.
+def weights_by_samples(
+    samples: Mapping[str, int], cohorts: Sequence[Sequence[str]] = ()
+) -> tuple[dict[str, float], tuple[str, ...]]:
+    """Weights of at most 1, and the clients whose weight was capped at half of their sum's.
 
-    Without the cap the mean would be little more than that client's update. Scaling by a power
+    Without the cap a sum would be little more than that client's update. Scaling by a power
     of two is exact, and leaves the field's range as it is for equal weights.
     """
-    counts = dict(samples)
-    largest = max(counts, key=counts.__getitem__)
-    rest = sum(counts.values()) - counts[largest]
-    capped = largest if counts[largest] > rest else None
-    counts[largest] = min(counts[largest], rest)
-    shift = (counts[largest] - 1).bit_length()
-    return {name: math.ldexp(count, -shift) for name, count in counts.items()}, capped
+    counts, capped = dict(samples), []
+    for crowd in [cohort for cohort in cohorts if cohort[0] in counts] or [list(counts)]:
+        largest = max(crowd, key=counts.__getitem__)
+        rest = sum(counts[name] for name in crowd) - counts[largest]
+        if counts[largest] > rest:
+            counts[largest] = rest
+            capped.append(largest)
+    shift = (max(counts.values()) - 1).bit_length()
+    return {name: math.ldexp(count, -shift) for name, count in counts.items()}, tuple(capped)

@@ -89,10 +89,11 @@ class Skip(Decision, frozen=True):
 
 
 class Gate(Frozen, frozen=True):
-    """Hold-out scores of the old model, and of the model that each cohort's sum alone gives."""
+    """The hold-out scores from which the cohorts' verdicts follow. None: it could not be scored."""
 
-    baseline: Score
-    scores: tuple[Score | None, ...]
+    baseline: Score  # Of the old model.
+    alone: tuple[Score | None, ...]  # For each pool, of the model that its sum alone gives.
+    joined: tuple[Score | None, ...]  # And of its mean with the pools admitted before it.
 
 
 class Commit(Decision, frozen=True, kw_only=True):

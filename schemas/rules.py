@@ -57,7 +57,7 @@ class Rules(Frozen, frozen=True, kw_only=True):
     max_skips: Rounds = 30
     patience: Rounds | None = None  # Stop after this many rounds without a better score.
     cohort_size: Annotated[int, Meta(ge=SMALLEST_COHORT)] | None = None
-    cohort_tolerance: Annotated[float, Meta(ge=0, le=1e12)] = 0.02
+    cohort_tolerance: Annotated[float, Meta(ge=0, le=1e12)] = 0.005
     # How a Fabric ledger checks S = Z − R. The embedded ledger records digests alone.
     aggregation: Literal["chain", "chain+store", "digests"] = "chain"
 
