@@ -8,7 +8,6 @@ import contextlib
 import io
 import os
 import re
-import shutil
 import stat
 import tarfile
 import tempfile
@@ -16,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from dppfl.audit.log_files import LEDGER_FIRST, ROUND_NAME, VECTOR_NAME, StoredVectors
+from dppfl.audit.log_files import LEDGER_FIRST, ROUND_NAME, VECTOR_NAME, StoredVectors, require_room
 from dppfl.audit.prune_mark import mark_path
 from dppfl.audit.witnesses import settled_copy
 from dppfl.bus.disk import topic_path
@@ -124,12 +123,7 @@ def _unpack(archive: BinaryIO, scratch: Path) -> None:
         )
     if (found := archive.read(tarfile.BLOCKSIZE).rstrip(b"\0")) != FORMAT:
         raise _BadArchiveError(f"is damaged or of a later format: it begins {found!r:.40}")
-    needed, free = os.fstat(archive.fileno()).st_size, shutil.disk_usage(scratch).free
-    if needed > free:
-        raise _BadArchiveError(
-            f"needs {needed / 1e9:,.1f} GB to unpack, and {scratch.parent} has"
-            f" {free / 1e9:,.1f} GB free. Set TMPDIR to a larger disk"
-        )
+    require_room(scratch, Path(archive.name))
     (scratch / _ROOT.log).mkdir(parents=True)
     while (member := _next_member(archive)).name != _LAST:
         name = member.name

@@ -38,7 +38,11 @@ class EventIndex:
             CREATE INDEX by_shelf ON records (shelf);
             """
         )
-        self.last_refused: dict[Topic, int] = {}  # The number of each topic's last bad record.
+        # For each topic: the last round claimed, and the numbers of its last bad record and of
+        # the last one that a closed round named. They tell a cut tail from a hole.
+        self.last_round: Counter[Topic] = Counter()
+        self.last_refused: Counter[Topic] = Counter()
+        self.last_named: Counter[Topic] = Counter()
 
     def close(self) -> None:
         self._database.close()
@@ -59,16 +63,17 @@ class EventIndex:
                 tally.refuse(NOBODY, refusal.reason)
                 self.last_refused[topic] = counts[topic]
             else:
+                self.last_round[topic] = max(self.last_round[topic], shelf)
                 yield shelf, topic.value, counts[topic], raw
 
     def shelf(self, number: int) -> Iterator[Stored]:
         """The records that claim one round, in each topic's own order."""
         return self._select("shelf = ? ORDER BY rowid", number)
 
-    def after(self, round: int, topic: Topic | None = None) -> Iterator[Stored]:
-        return self._select("shelf > ? AND topic = coalesce(?, topic)", round, topic)
+    def after(self, round: int) -> Iterator[Stored]:
+        return self._select("shelf > ?", round)
 
-    def _select(self, condition: str, *values: int | str | None) -> Iterator[Stored]:
+    def _select(self, condition: str, shelf: int) -> Iterator[Stored]:
         query = f"SELECT topic, number, raw FROM records WHERE {condition}"
-        for topic, number, raw in self._database.execute(query, values):
+        for topic, number, raw in self._database.execute(query, [shelf]):
             yield Stored(Topic(topic), number, raw)

@@ -18,6 +18,7 @@ from dppfl.audit.witnesses import FabricWitness, SqliteWitness, settled_copy
 from dppfl.bus.run_folder import RunFolder
 from dppfl.chaincode_adapter.fabric_extra import require_fabric_extra
 from dppfl.chaincode_adapter.interface import LedgerUnavailableError
+from dppfl.protocol.aggregation import moments_bytes
 from dppfl.protocol.chain import NO_HEAD, Chain, link
 from dppfl.protocol.vectors import ForEach, in_order
 from dppfl.schemas import limits
@@ -128,13 +129,15 @@ class FolderAudit:
     def _check_spare_vectors(self, report: RoundReport) -> None:
         """No model rests on these. Their names give their digests, so damage still shows."""
         named = {self._vectors.path(ref) for ref in report.vectors}
+        state = report.state
+        largest = max(state.vector_bytes, state.layout.model_bytes, moments_bytes(state))
         for path in self._vectors.files(report.number):
             if path in named:
                 continue
             self._verdict.spare_vectors += 1
             record, owner = report.record, path.stem
             is_judged = record is not None and record.dropped.get(owner) != DropReason.BAD_UPLOAD
-            if is_judged and not matches_its_name(path):
+            if is_judged and not matches_its_name(path, largest):
                 place = str(path.relative_to(self.folder.root))
                 detail = "the file does not match the digest in its name"
                 finding = Finding(Refusal.BAD_VECTOR, detail, report.number, "vector", owner, place)

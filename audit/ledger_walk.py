@@ -81,12 +81,13 @@ class LedgerWalk:
             raise FailedAuditError(replace(self.junk, detail=detail))
 
     def _refuse(self, stored: Stored, event: Event[Any] | None, refusal: RefusedError) -> None:
-        self._tally.refuse(claimed_sender(event, self.chain and self.chain.state), refusal.reason)
+        state = self.chain.state if self.chain else None
+        self._tally.refuse(claimed_sender(event, state), refusal.reason)
         self.junk = self.junk or Finding(
             refusal.reason,
             f"refused: {refusal_words(refusal)}",
-            event=event and kind_of(event),
-            sender=event and event.sender,
+            event=kind_of(event) if event else None,
+            sender=event.sender if event else None,
             place=stored.place,
         )
 

@@ -1,6 +1,8 @@
 """Reading a run's folder, which may be live, read-only, damaged or a stranger's."""
 
+import contextlib
 import re
+import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -31,6 +33,18 @@ def run_folder(root: Path) -> RunFolder:
     if not (folder.log.is_dir() or folder.genesis.is_file() or folder.ledger.is_file()):
         raise InputError(f"{root} is not a run's folder: it has no {folder.log.name}/ in it")
     return folder
+
+
+def require_room(scratch: Path, *copied: Path) -> None:
+    needed, free = 0, shutil.disk_usage(scratch).free
+    for path in copied:
+        with contextlib.suppress(FileNotFoundError):
+            needed += path.stat().st_size
+    if needed > free:
+        raise InputError(
+            f"{copied[0]} needs {needed / 1e9:,.1f} GB of temporary space, and {scratch.parent}"
+            f" has {free / 1e9:,.1f} GB free. Set TMPDIR to a larger disk"
+        )
 
 
 def read_log(
@@ -84,7 +98,9 @@ class StoredVectors(VectorFolder):
         return sorted(path for path in found if VECTOR_NAME.fullmatch(path.name) and path.is_file())
 
 
-def matches_its_name(vector_file: Path) -> bool:
+def matches_its_name(vector_file: Path, most_bytes: int) -> bool:
+    if vector_file.stat().st_size > most_bytes:
+        return False
     chunk_digests = blake3()
     with vector_file.open("rb") as file:
         while chunk := file.read(limits.CHUNK_BYTES):

@@ -1,5 +1,6 @@
 """Matches the events that decisions name against the log's own, and sorts out the rest."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -106,7 +107,7 @@ class Sweep:
         self._detective = detective
         self._seen: set[bytes] = set()
         self._unnamed: dict[tuple[type, str], Stored] = {}
-        self._last_named: dict[Topic, int] = {}
+        self._last_named: Counter[Topic] = Counter()
 
     def read(self, records: Iterable[Stored], state: State, report: RoundReport | None) -> None:
         for stored in records:
@@ -150,7 +151,7 @@ class Sweep:
             if event and report:
                 self._detective.examine_refused(event, refusal.reason, report)
             last = self._index.last_refused
-            last[stored.topic] = max(last.get(stored.topic, 0), stored.number)
+            last[stored.topic] = max(last[stored.topic], stored.number)
             return None
         return event
 
@@ -160,22 +161,18 @@ class Sweep:
             if other := self._unnamed.get((named.kind, named.sender)):
                 problem = f"the log has a different one instead, as record {other.number}"
                 raise FailedAuditError(named.finding(round, "replaced_event", problem))
-        goes_on: dict[Topic, bool] = {}
         for named in self.wanted.values():
-            topic = named.kind.topic
-            if topic not in goes_on:
-                goes_on[topic] = self._goes_on(topic, round)
-            if goes_on[topic]:
+            if self._goes_on(named.kind.topic, round):
                 problem = "it was dropped from the log or changed"
                 raise FailedAuditError(named.finding(round, "dropped_event", problem))
             yield named.height, named.finding(round, "missing_event", "the topic ends without it")
+        self._index.last_named |= self._last_named
 
     def _goes_on(self, topic: Topic, round: int | None) -> bool:
-        """Whether the topic holds something that a plain cut would not have left."""
-        if self._index.last_refused.get(topic, 0) > self._last_named.get(topic, 0):
-            return True
-        later = () if round is None else self._index.after(round, topic)
-        return next(iter(later), None) is not None
+        """Whether the topic holds a later round, or a bad record where this round's belong."""
+        index = self._index
+        is_later = round is not None and index.last_round[topic] > round
+        return is_later or index.last_refused[topic] > index.last_named[topic]
 
 
 def _note(report: RoundReport, event: Event[Any], is_named: bool) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dppfl.audit.folder import FolderAudit
 from dppfl.audit.log_files import StoredVectors
+from dppfl.audit.presenting import printable
 from dppfl.audit.prune_mark import mark_pruned, pruned_through
 from dppfl.audit.rounds import RoundReport
 from dppfl.audit.verdict import Verdict
@@ -77,7 +78,9 @@ def plan_pruning(
     ).run()
     if not verdict.is_whole_so_far:
         problem = verdict.failure or verdict.missing[-1]
-        raise RunError(f"nothing was pruned, since the audit does not pass: {problem}")
+        raise RunError(
+            f"nothing was pruned, since the audit does not pass: {printable(str(problem))}"
+        )
     through, carried = latest[0] if latest else (0, [])
     if through < max(1, pruned_through(folder)):
         return Pruning(folder, verdict, -1, [])

@@ -8,6 +8,7 @@ from typing import Any
 from dppfl.audit.event_index import Stored
 from dppfl.audit.ledger_walk import LedgerWalk
 from dppfl.audit.log_files import read_log
+from dppfl.audit.presenting import printable
 from dppfl.audit.replay import standing_words
 from dppfl.audit.verdict import FailedAuditError, RoundSet, Verdict
 from dppfl.bus.run_folder import RunFolder
@@ -172,5 +173,5 @@ def read_status(folder: RunFolder) -> Status | None:
     except FailedAuditError as error:
         verdict.fail(error.finding)
     if verdict.failure:
-        raise RunError(f"the ledger does not hold: {str(verdict.failure)!r}; run `dppfl audit`")
+        raise RunError(f"the ledger does not hold: {printable(str(verdict.failure))}")
     return status

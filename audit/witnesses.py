@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from blake3 import blake3
 
 from dppfl.audit.ledger_walk import Step
+from dppfl.audit.log_files import require_room
 from dppfl.audit.verdict import FailedAuditError, Finding
 from dppfl.chaincode_adapter.embedded import LEDGER_FORMAT
 from dppfl.protocol.state import State
@@ -46,6 +47,7 @@ def settled_copy(ledger: Path) -> Iterator[Path]:
 
     with tempfile.TemporaryDirectory(prefix="dppfl-ledger-") as scratch:
         copy = Path(scratch, ledger.name)
+        require_room(Path(scratch), ledger, log)
         for _ in range(_COPY_ATTEMPTS):
             header = log_header()
             shutil.copyfile(ledger, copy)

@@ -1,14 +1,19 @@
 """What RUN means to the commands that read one: a run's folder, an agent's folder or an archive."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dppfl.audit.archive import unpacked
 from dppfl.audit.log_files import LEDGER_FIRST, run_folder
+from dppfl.audit.trust import Trust, read_checkpoint
 from dppfl.bus.run_folder import RunFolder
+from dppfl.protocol.chain import Chain
+from dppfl.runtime.agent_folder import AgentFolder, is_agent_folder
 from dppfl.runtime.mirror import up_to_date
 from dppfl.schemas.errors import InputError
+from dppfl.schemas.limits import MAX_EVENT_BYTES
 from dppfl.schemas.topics import Topic
 
 
@@ -26,6 +31,27 @@ def open_run(run: str, topics: Sequence[Topic] = LEDGER_FIRST) -> Iterator[RunFo
         raise
     except OSError as error:
         raise InputError(str(error)) from None
+
+
+def read_trust(run: Path, federation: str | None = None, checkpoint: str | None = None) -> Trust:
+    """What the user knows from elsewhere than the log."""
+    fingerprint = entry = None
+    if federation is not None:
+        # OpenSSL prints "sha256 Fingerprint=AB:CD:…".
+        digits = re.sub(r"[:\s]", "", federation.rpartition("=")[2])
+        if not re.fullmatch("[0-9A-Fa-f]{64}", digits):
+            raise InputError("--federation takes the 64 hex digits of the CA's SHA-256 fingerprint")
+        fingerprint = bytes.fromhex(digits)
+    if checkpoint is not None:
+        try:
+            with Path(checkpoint).open("rb") as file:
+                entry = read_checkpoint(file.read(MAX_EVENT_BYTES + 1))
+        except OSError as error:
+            raise InputError(f"cannot read the checkpoint: {error}") from None
+    if is_agent_folder(run):  # A party got its genesis when it enrolled.
+        own = Chain.begin(AgentFolder(run).genesis).state.charter.federation
+        return Trust(fingerprint or own, entry, own_copy=True)
+    return Trust(fingerprint, entry)
 
 
 def new_file(name: str) -> Path:

@@ -1,7 +1,6 @@
 """`dppfl audit`."""
 
 import json
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,15 +46,16 @@ def command(
     from dppfl.audit.log_files import StoredVectors
     from dppfl.audit.model_files import write_round_model
     from dppfl.audit.rounds import RoundReport
-    from dppfl.commands._open_run import new_file, open_run
+    from dppfl.commands._open_run import new_file, open_run, read_trust
     from dppfl.runtime.workers import Workers
     from dppfl.schemas.fabric_settings import read_fabric_settings
 
-    trust = _trust(Path(run), federation, checkpoint)
+    trust = read_trust(Path(run), federation, checkpoint)
     peer = read_fabric_settings(Path(fabric)) if fabric else None
     model_path = new_file(write_model) if write_model else None
-    renews = save_checkpoint == checkpoint
-    checkpoint_path = save_checkpoint and (Path if renews else new_file)(save_checkpoint)
+    checkpoint_path = None
+    if save_checkpoint:  # It may take the place of the one that this audit checks.
+        checkpoint_path = (Path if save_checkpoint == checkpoint else new_file)(save_checkpoint)
     if client is not None and client.isdecimal():
         client = f"client-{client}"
     history = presenting.ClientHistory(client or "")
@@ -100,31 +100,6 @@ def command(
     click.get_current_context().exit(verdict.outcome.exit_code)
 
 
-def _trust(run: Path, federation: str | None, checkpoint: str | None) -> "Trust":
-    from dppfl.audit.trust import Trust, read_checkpoint
-    from dppfl.protocol.chain import Chain
-    from dppfl.runtime.agent_folder import AgentFolder, is_agent_folder
-    from dppfl.schemas.limits import MAX_EVENT_BYTES
-
-    fingerprint = entry = None
-    if federation is not None:
-        # OpenSSL prints "sha256 Fingerprint=AB:CD:…".
-        digits = re.sub(r"[:\s]", "", federation.rpartition("=")[2])
-        if not re.fullmatch("[0-9A-Fa-f]{64}", digits):
-            raise InputError("--federation takes the 64 hex digits of the CA's SHA-256 fingerprint")
-        fingerprint = bytes.fromhex(digits)
-    if checkpoint is not None:
-        try:
-            with Path(checkpoint).open("rb") as file:
-                entry = read_checkpoint(file.read(MAX_EVENT_BYTES + 1))
-        except OSError as error:
-            raise InputError(f"cannot read the checkpoint: {error}") from None
-    if is_agent_folder(run):  # A party got its genesis when it enrolled.
-        own = Chain.begin(AgentFolder(run).genesis).state.charter.federation
-        return Trust(fingerprint or own, entry, own_copy=True)
-    return Trust(fingerprint, entry)
-
-
 def _require_known(verdict: "Verdict", client: str | None, absent_round: int | None) -> None:
     if verdict.chain is None:
         return
@@ -146,3 +121,9 @@ def _save_checkpoint(verdict: "Verdict", path: Path) -> None:
         click.echo(f"Wrote a checkpoint to {path}.", err=True)
     else:
         click.echo("No checkpoint was written, since the log does not hold.", err=True)
+
+
+def _trust(run: Path, federation: str | None, checkpoint: str | None) -> "Trust":
+    from dppfl.commands._open_run import read_trust
+
+    return read_trust(run, federation, checkpoint)

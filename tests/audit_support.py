@@ -1,0 +1,134 @@
+"""Small real runs for the audit's tests and fuzzing, and ways to tamper with them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from click.testing import CliRunner
+from msgspec.structs import replace
+
+import dppfl
+from dppfl.audit.folder import FolderAudit
+from dppfl.audit.log_files import LEDGER_FIRST
+from dppfl.bus.disk import MAGIC, frame, read_records, topic_path
+from dppfl.bus.run_folder import RunFolder
+from dppfl.bus.vector_folder import VectorFolder
+from dppfl.cli import main
+from dppfl.protocol.chain import NO_HEAD, link
+from dppfl.runtime.local_folder import reopen
+from dppfl.schemas.envelope import parse
+from dppfl.schemas.events import Entry
+from dppfl.schemas.topics import Topic
+
+
+class Drift:
+    """Every client pulls the weights its own way."""
+
+    def __init__(self, parameters=6):
+        self.parameters = parameters
+
+    def initial_weights(self):
+        return {
+            "weight": np.zeros(self.parameters, np.float32),
+            "half": np.ones((2, 2), ml_dtypes.bfloat16),
+            "steps": np.zeros((), np.int64),
+        }
+
+    def train(self, weights, context):
+        weights["weight"] += np.float32(0.01 * (context.client + context.round))
+        weights["steps"] += 1
+        return weights
+
+    def evaluate(self, weights):
+        return float(np.tanh(abs(weights["weight"][0])))
+
+    def frozen_weights(self):
+        return {"backbone": np.arange(3, dtype=np.float32)}
+
+    def metadata(self):
+        return "drift"
+
+
+def cli(*arguments):
+    """Any exception but an exit is a traceback that a user would see."""
+    return CliRunner().invoke(main, [str(each) for each in arguments], catch_exceptions=False)
+
+
+def cli_json(*arguments):
+    result = cli(*arguments, "--json")
+    return result.exit_code, json.loads(result.stdout)
+
+
+def contents(root):
+    return {path: path.is_file() and path.read_bytes() for path in Path(root).rglob("*")}
+
+
+class Run:
+    """A run's folder, with every party's key."""
+
+    def __init__(self, root, signers, result=None):
+        self.root, self.signers, self.result = root, signers, result
+        self.folder = RunFolder(root)
+        self.vectors = VectorFolder(self.folder.vectors, durable=False)
+        self.federation = signers["committer"].federation
+
+    @classmethod
+    def make(cls, root, task=None, **settings):
+        settings = {"clients": 5, "rounds": 3} | settings
+        result = dppfl.run(task or Drift(), out=str(root), progress=False, **settings)
+        return cls.at(root, result)
+
+    @classmethod
+    def at(cls, root, result=None):
+        return cls(root, reopen(RunFolder(root), None).signers, result)
+
+    def copy(self, root):
+        return Run(shutil.copytree(self.root, root), self.signers, self.result)
+
+    def audit(self, **options):
+        return FolderAudit(folder=self.folder, **options).run()
+
+    def path(self, topic):
+        return topic_path(self.folder.log, topic)
+
+    def read(self, topic):
+        return [record.value for record in read_records(self.path(topic), topic)]
+
+    def write(self, topic, values):
+        """With sound checksums, as someone who means to deceive would."""
+        self.path(topic).write_bytes(MAGIC + b"".join(map(frame, values)))
+
+    def records(self):
+        return [(topic, raw) for topic in LEDGER_FIRST for raw in self.read(topic)]
+
+    def events(self, kind, round=None):
+        found = map(parse, self.read(kind.topic))
+        return [e for e in found if type(e.payload) is kind and round in (None, e.round)]
+
+    def decisions(self):
+        return [parse(entry.payload.decision) for entry in self.events(Entry)]
+
+    def resigned(self, event, *, key_of=None, round=None, sent_ms=None, **changes):
+        signer = self.signers[event.sender]
+        if key_of:
+            signer = type(signer)(signer.federation, signer.name, self.signers[key_of].key)
+        return signer.sign(
+            replace(event.payload, **changes),
+            round=event.round if round is None else round,
+            wave=event.wave,
+            sent_ms=sent_ms or event.sent_ms,
+        )
+
+    def rewrite_ledger(self, decisions):
+        """What a crooked committer can do: sign a sound chain over any decisions."""
+        head, entries = NO_HEAD, []
+        for height, decision in enumerate(decisions):
+            entry = Entry(height, head, decision.raw)
+            signed = self.signers["committer"].sign(entry, round=decision.round, sent_ms=1 + height)
+            entries.append(signed.raw)
+            head = link(head, height, decision.raw)
+        self.write(Topic.LEDGER, entries)
+        for path in (self.folder.ledger, self.folder.settings, self.folder.model):
+            path.unlink(missing_ok=True)

@@ -1,0 +1,185 @@
+"""Coverage-guided fuzzing of all that reads a stranger's bytes. It needs `pip install atheris`.
+
+    python tests/fuzz_readers.py TARGET FOLDER [-max_total_time=600 and libFuzzer's other options]
+
+FOLDER gets a small real run, the corpus seeded from it, and any input that crashes.
+"""
+
+import contextlib
+import random
+import sys
+from pathlib import Path
+
+import atheris
+import msgpack
+
+with atheris.instrument_imports(include=["dppfl", "tarfile"]):
+    from audit_support import Run
+    from blake3 import blake3
+
+    from dppfl.agents.intake import Intake
+    from dppfl.audit import presenting
+    from dppfl.audit.archive import unpacked, write_archive
+    from dppfl.audit.log_files import LEDGER_FIRST, read_log
+    from dppfl.audit.replay import replay
+    from dppfl.audit.verdict import Verdict
+    from dppfl.bus.disk import MAGIC, frame
+    from dppfl.protocol.chain import NO_HEAD, Chain, link
+    from dppfl.protocol.statements import Verifier
+    from dppfl.schemas.envelope import parse
+    from dppfl.schemas.errors import InputError
+    from dppfl.schemas.events import Entry
+    from dppfl.schemas.reasons import RefusedError
+    from dppfl.schemas.topics import Topic
+
+ODD_VALUES = (
+    *(None, True, -1, 0, 1, 2, 2**31, 2**53, 2**64 - 1, 0.5, 1e308, float("nan")),
+    *("", "\x1b", "client-0", "committer", "operator", b"", bytes(32), [], [[]], {}),
+)
+
+
+def body_of(raw):
+    return msgpack.unpackb(raw)[1]
+
+
+def signed(run, body):
+    """With the key of the sender that the body names, so that the checks behind it are reached."""
+    unsigned = parse(msgpack.packb((1, body, b"")))
+    signer = run.signers.get(unsigned.sender, run.signers["committer"])
+    signature = signer.key.sign(b"dppfl event 1\0" + blake3(body).digest())
+    return parse(msgpack.packb((1, body, signature)))
+
+
+def mutate_tree(data, most_bytes, seed):
+    """Half the time change one value of the msgpack tree, since raw changes seldom decode."""
+    dice = random.Random(seed)
+    with contextlib.suppress(ValueError, TypeError, IndexError, msgpack.UnpackException):
+        if seed % 2:
+            holder, key = [msgpack.unpackb(data)], 0
+            root = holder
+            while isinstance(child := holder[key], list | dict) and child and dice.random() < 0.9:
+                holder, key = (
+                    child,
+                    dice.choice(list(child) if isinstance(child, dict) else range(len(child))),
+                )
+            if isinstance(child, list) and dice.random() < 0.5:
+                holder[key] = dice.choices(child, k=dice.randrange(len(child) + 2))
+            else:
+                holder[key] = dice.choice(ODD_VALUES)
+            return msgpack.packb(root[0])[:most_bytes]
+    return atheris.Mutate(data, most_bytes)
+
+
+def event_target(run, folder):
+    """The decoder, then the agents' intake and the contract, on a signed body of any shape."""
+    chains = [Chain.begin(run.decisions()[0].raw)]
+    for decision in run.decisions()[1:]:
+        chains.append(chains[-1].extended(decision.raw, Verifier()))
+    due = {type(d.payload): chain for d, chain in zip(run.decisions()[1:], chains, strict=False)}
+
+    def test(data):
+        with contextlib.suppress(RefusedError):
+            parse(data)
+        with contextlib.suppress(RefusedError):
+            event = signed(run, data)
+            chain = due.get(type(event.payload), chains[-2])
+            Intake(chain, Verifier()).screen(event.payload.topic, event.raw)
+            with contextlib.suppress(RefusedError):
+                Chain.begin(event.raw)
+            chain.extended(event.raw, Verifier())
+
+    events = [raw for _, raw in run.records()] + [each.raw for each in run.decisions()]
+    return test, [*events[-3:], *map(body_of, events)]
+
+
+def log_target(run, folder):
+    """The log reader and then the whole replay, with one topic's file replaced."""
+    scratch = Run(folder / "scratch", run.signers)
+    scratch.folder.log.mkdir(parents=True, exist_ok=True)
+    records = run.records()
+
+    def test(data):
+        if not data:
+            return
+        topic, content = LEDGER_FIRST[data[0] // 2 % len(LEDGER_FIRST)], data[1:]
+        if data[0] % 2:  # No fuzzer guesses checksums, so half the inputs get sound ones.
+            content = MAGIC + b"".join(map(frame, content.split(b"|-|")))
+        scratch.path(topic).write_bytes(content)
+        found = list(read_log(scratch.folder, Verdict(), [topic]))
+        if found:
+            audit([each for each in records if each[0] is not topic] + found, run)
+
+    files = [bytes([2 * i]) + run.path(t).read_bytes() for i, t in enumerate(LEDGER_FIRST)]
+    values = [bytes([2 * i + 1]) + b"|-|".join(run.read(t)) for i, t in enumerate(LEDGER_FIRST)]
+    return test, files + values
+
+
+def ledger_target(run, folder):
+    """The whole replay, on a ledger whose parties have signed one decision of any shape."""
+    decisions = run.decisions()
+    others = [each for each in run.records() if each[0] is not Topic.LEDGER]
+    heights = {type(decision.payload): height for height, decision in enumerate(decisions)}
+
+    def test(data):
+        try:
+            changed = signed(run, data)
+        except RefusedError:
+            return
+        height = heights.get(type(changed.payload), 3)
+        head, records = NO_HEAD, [*others, (changed.payload.topic, changed.raw)]
+        for at, decision in enumerate([*decisions[:height], changed, *decisions[height + 1 :]]):
+            entry = run.signers["committer"].sign(Entry(at, head, decision.raw), round=1, sent_ms=1)
+            records.append((Topic.LEDGER, entry.raw))
+            head = link(head, at, decision.raw)
+        audit(records, run)
+
+    return test, [body_of(decision.raw) for decision in decisions]
+
+
+def archive_target(run, folder):
+    path = folder / "input.tar"
+    if not (folder / "small").exists():
+        small = run.copy(folder / "small")
+        for big in (small.folder.ledger, *small.folder.log.glob("[!o]*.log")):
+            big.unlink()
+        write_archive(small.folder, folder / "seed.tar")
+
+    def test(data):
+        path.write_bytes(data)
+        with contextlib.suppress(InputError), unpacked(path):
+            pass
+
+    return test, [(folder / "seed.tar").read_bytes()]
+
+
+def audit(records, run):
+    verdict = replay(records, run.vectors, on_round=lambda r: list(presenting.round_lines(r)))
+    list(presenting.verdict_lines(verdict))
+
+
+TARGETS = {
+    "event": (event_target, mutate_tree),
+    "log": (log_target, None),
+    "ledger": (ledger_target, mutate_tree),
+    "archive": (archive_target, None),
+}
+
+
+def main():
+    if len(sys.argv) < 3 or sys.argv[1] not in TARGETS:
+        sys.exit(f"{__doc__}\nTARGET is one of: {', '.join(TARGETS)}")
+    (target, mutator), folder = TARGETS[sys.argv[1]], Path(sys.argv[2])
+    corpus, root = folder / "corpus", folder / "run"
+    corpus.mkdir(parents=True, exist_ok=True)
+    if not root.exists():
+        Run.make(root, clients=3, rounds=1, server={"optimizer": "momentum"})
+    test, seeds = target(Run.at(root), folder)
+    for number, seed in enumerate(seeds):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    options = [sys.argv[0], f"-artifact_prefix={folder}/", *sys.argv[3:], str(corpus)]
+    atheris.Setup(options, test, **({"custom_mutator": mutator} if mutator else {}))
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
