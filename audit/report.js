@@ -7,8 +7,9 @@ const { names, outcomes, rounds } = JSON.parse(byId("data").textContent);
 const grid = byId("grid");
 const choosers = document.querySelectorAll(".chooser input");
 
-// A round's `cells` has one letter for each client. "A" is the first outcome.
-const outcomeOf = (round, client) => outcomes[round.cells.charCodeAt(client) - 65];
+// A round's `cells` has one letter for each client.
+const FIRST_LETTER = "A".charCodeAt(0);
+const outcomeOf = (round, client) => outcomes[round.cells.charCodeAt(client) - FIRST_LETTER];
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -19,29 +20,35 @@ function element(tag, className, ...children) {
 function drawGrid() {
   const width = (grid.width = Math.round(grid.clientWidth * devicePixelRatio));
   const height = (grid.height = Math.round(grid.clientHeight * devicePixelRatio));
+  if (!width) return; // Not laid out, as in a hidden frame.
   const pen = grid.getContext("2d");
   const style = getComputedStyle(grid);
   const colours = outcomes.map(({ kind }) => {
+    if (!kind) return null;
     pen.fillStyle = style.getPropertyValue(`--${kind}`);
-    return [...pen.fillStyle.match(/\w\w/g).map((hex) => parseInt(hex, 16)), 255];
+    return pen.fillStyle.match(/\w\w/g).map((hex) => parseInt(hex, 16));
   });
-  const image = pen.createImageData(width, height);
   const columns = spans(rounds.length, width);
   const rows = spans(names.length, height);
-  // Where cells outnumber pixels, a pixel shows the most serious outcome that falls on it.
-  const ranks = new Uint8Array(width * height);
+  // Where cells outnumber pixels, a pixel is the mean of those that fall on it.
+  const sums = new Uint32Array(4 * width * height); // Red, green, blue and the count.
   rounds.forEach((round, column) => {
     const [left, right] = columns[column];
     rows.forEach(([top, bottom], client) => {
-      const rank = round.cells.charCodeAt(client) - 65;
-      for (let y = top; y < bottom; y++) {
-        for (let pixel = y * width + left; pixel < y * width + right; pixel++) {
-          if (rank > ranks[pixel]) ranks[pixel] = rank;
+      const colour = colours[round.cells.charCodeAt(client) - FIRST_LETTER];
+      for (let y = top; colour && y < bottom; y++) {
+        for (let at = 4 * (y * width + left); at < 4 * (y * width + right); at += 4) {
+          for (let part = 0; part < 3; part++) sums[at + part] += colour[part];
+          sums[at + 3]++;
         }
       }
     });
   });
-  ranks.forEach((rank, pixel) => rank && image.data.set(colours[rank], 4 * pixel));
+  const image = pen.createImageData(width, height);
+  for (let at = 0; at < sums.length; at += 4) {
+    for (let part = 0; part < 3; part++) image.data[at + part] = sums[at + part] / sums[at + 3];
+    image.data[at + 3] = sums[at + 3] && 255;
+  }
   pen.putImageData(image, 0, 0);
 }
 
@@ -74,7 +81,8 @@ function waveOf(round, wave) {
     ]);
     list.append(element("li", broken ? "broken" : "", ...members.slice(1)));
   }
-  return [element("h3", "", wave ? `Regrouping, wave ${wave}` : "Groups"), list];
+  const heading = wave ? `Regrouping, wave ${wave}` : "Groups";
+  return [element("h3", "", `${heading} (${round.waves[wave].length})`), list];
 }
 
 function show(number) {

@@ -35,10 +35,10 @@ _TRAFFIC = {
 }
 _OTHER_TRAFFIC = "other events"
 
-# What a cell of the grid can say, from the least serious to the most.
-_ABSENT_FROM_ROSTER = "not enrolled"
+# What a cell of the grid can say.
+_ABSENT_FROM_ROSTER = "not enrolled yet, or revoked"
 _OUTCOMES = (_ABSENT_FROM_ROSTER, "uncommitted", "counted", "regrouped", *REASONS)
-_LETTERS = {outcome: chr(ord("A") + rank) for rank, outcome in enumerate(_OUTCOMES)}
+_LETTERS = {outcome: chr(ord("A") + index) for index, outcome in enumerate(_OUTCOMES)}
 
 
 def as_page(title: str, history: RunHistory, verdict: Verdict) -> str:
@@ -149,7 +149,8 @@ class _RunView:
     def grid_kinds(self) -> list[str]:
         seen = {REASONS[reason][0] for row in self.detailed for reason in row.dropped.values()}
         for row in self.detailed:
-            seen.add("counted" if row.outcome == "committed" else "uncommitted")
+            if len(row.dropped) < len(row.enrolled):
+                seen.add("counted" if row.outcome == "committed" else "uncommitted")
             if row.regrouped.intersection(row.counted):
                 seen.add("regrouped")
         return [kind for kind in KINDS if kind in seen]
@@ -205,17 +206,19 @@ class _RunView:
             yield f"The old model's hold-out score was {score(row.holdout_score)}."
         for verdict in ("rejected", "accepted"):
             told = [
-                f"{each.cohort} ({score(each.score_alone)} alone, {score(each.score_joined)} joined)"
-                for each in row.cohorts
-                if each.verdict == verdict
+                f"{c.cohort} ({score(c.score_alone)} alone, {score(c.score_joined)} joined)"
+                for c in row.cohorts
+                if c.verdict == verdict
             ]
             if told:
                 yield f"Cohorts {verdict}: {some_of(told)}."
 
 
 def _described(outcome: str) -> dict[str, object]:
+    if outcome in KINDS:
+        return {"kind": outcome, "words": KINDS[outcome]}
     if not isinstance(outcome, DropReason):
-        return {"kind": outcome, "words": KINDS.get(outcome, outcome)}
+        return {"words": outcome}
     return {
         "kind": REASONS[outcome][0],
         "words": outcome.words,

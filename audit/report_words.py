@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.reasons import DropReason
 
-# From the least serious to the most. Each is also the name of a colour in the style sheet.
+# The kinds of cell in the grid. Each is also the name of a colour in the style sheet.
 KINDS = {
     "uncommitted": "round not committed",
     "counted": "counted",
@@ -19,7 +19,7 @@ KINDS = {
     "refused": "failed a check",
 }
 
-# Each reason's kind and meaning, in the order of `KINDS`.
+# Each reason's kind and meaning.
 REASONS = {
     DropReason.ORPHANED: ("excluded", "Its group broke, and it could not be regrouped."),
     DropReason.COHORT_INCOMPLETE: ("excluded", "Another client of its cohort was missing."),
@@ -64,7 +64,8 @@ class Measure:
                 is_classes = isinstance(label, Classes)
                 return cls("Accuracy" if is_classes else "R²", note, in_percent=is_classes)
         if all(0 <= score <= 1 for score in scores):
-            return cls("Accuracy", "Or the task's own metric, if it has one.", in_percent=True)
+            note = "Or the task's own metric, such as R² for a regression."
+            return cls("Accuracy", note, in_percent=True)
         return cls("Score", "The task's own metric. Higher is better.", in_percent=False)
 
     def value(self, score: float | None) -> str:

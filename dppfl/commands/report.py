@@ -28,7 +28,17 @@ _OPENINGS = {
     default=True,
     help="Whether the audit reads the vectors and recomputes each model. It does by default.",
 )
-def command(run: str, out: Path | None, print_csv: bool, print_json: bool, recompute: bool) -> None:
+@click.option("--federation", metavar="HEX", help="As for `dppfl audit`.")
+@click.option("--checkpoint", metavar="FILE", help="As for `dppfl audit`.")
+def command(
+    run: str,
+    out: Path | None,
+    print_csv: bool,
+    print_json: bool,
+    recompute: bool,
+    federation: str | None,
+    checkpoint: str | None,
+) -> None:
     """Audit a run, finished or still going, and write report.html, report.csv and report.json.
 
     RUN is a run's folder, an agent's folder or an archive from `dppfl export`. The files go into
@@ -43,8 +53,7 @@ def command(run: str, out: Path | None, print_csv: bool, print_json: bool, recom
     from dppfl.audit.report import as_page
     from dppfl.audit.report_rounds import RunHistory
     from dppfl.audit.report_table import as_csv, as_json
-    from dppfl.commands._open_run import open_run
-    from dppfl.commands.audit import _trust
+    from dppfl.commands._open_run import open_run, read_trust
     from dppfl.runtime.workers import Workers
 
     if print_csv and print_json:
@@ -59,7 +68,7 @@ def command(run: str, out: Path | None, print_csv: bool, print_json: bool, recom
         with contextlib.closing(Workers(StoredVectors(folder.vectors))) as workers:
             verdict = FolderAudit(
                 folder=folder,
-                trust=_trust(source, None, None),
+                trust=read_trust(source, federation, checkpoint),
                 on_round=history.add,
                 each=workers.each,
                 recompute=recompute,
