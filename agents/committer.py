@@ -12,7 +12,7 @@ from dppfl.protocol.chain import NO_HEAD, Chain, link
 from dppfl.protocol.state import Stage
 from dppfl.schemas import decisions
 from dppfl.schemas.envelope import Event, Signer
-from dppfl.schemas.events import Entry, Heartbeat, MaskSum, NewModel, NewMoments
+from dppfl.schemas.events import Entry, Heartbeat, MaskSum, NewModel, NewMoments, Upload
 from dppfl.schemas.reasons import HaltReason, RefusedError
 from dppfl.schemas.task import Evaluates, GatesCohorts, ReportsTestScore, Task
 
@@ -24,7 +24,7 @@ def first_to_relay(chain: Chain) -> int:
 
 class Committer(Agent):
     listens_to = (
-        Heartbeat, MaskSum,
+        Heartbeat, Upload, MaskSum,
         decisions.Open, decisions.Group, decisions.Regroup, decisions.Seal, decisions.Skip,
         decisions.Abandon, decisions.Amend, decisions.Enrol, decisions.Revoke,
     )  # fmt: skip

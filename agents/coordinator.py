@@ -49,6 +49,7 @@ class Coordinator(Agent):
         self._receipts: list[Event[Receipts]] = []
         self._held: dict[str, set[bytes]] = {name: set() for name in self.state.charter.members}
         self._headers: list[Event[Upload]] = []
+        self._uploads: dict[str, Event[Upload]] = {}
 
     def _ledger_moved(self, chain: Chain) -> None:
         # Any entry may have outdated a proposal: a revocation, for one.
@@ -77,7 +78,7 @@ class Coordinator(Agent):
     def _begin_wave(self) -> None:
         self._call_roll(self.state.group_of, self.state.standing.deadlines.upload)
         self._checking: set[str] = set()
-        self._uploads: dict[str, Event[Upload]] = {}
+        self._uploads = {}
         self._bad_uploads: set[str] = set()
         # Uploads can overtake the ledger entry that calls for them.
         headers, self._headers = self._headers, []

@@ -36,6 +36,14 @@ class Timing(Frozen, frozen=True, kw_only=True):
             if tail is not None and not median <= tail <= 1000 * median:
                 raise ValueError(f"{name}_p99 must be 1 to 1,000 times {name} ({median:g})")
 
+    @property
+    def slow_delay(self) -> float:
+        return self.delay_p99 or 5 * self.delay
+
+    @property
+    def slow_train(self) -> float:
+        return self.train_p99 or 2 * self.train
+
 
 class Faults(Frozen, frozen=True, kw_only=True):
     # The chance for each message.

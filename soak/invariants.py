@@ -1,0 +1,13 @@
+"""The names under which a failure is reported."""
+
+EXACT_SUM = "exact sum"
+ONE_SEAL = "one sound seal"
+ONE_ANSWER = "members answer one seal"
+ONE_MASK = "one update a mask"
+ONLY_THE_SUM = "only the sum is revealed"
+NO_SECRETS = "no secret is kept or logged"
+PROGRESS = "progress"
+BOUNDED_MEMORY = "bounded memory"
+AUDITABLE = "auditable"
+BAD_EVENTS = "bad events change nothing"
+NO_CRASH = "no agent raises"

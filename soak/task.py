@@ -1,0 +1,44 @@
+"""The simulated clients' task: a tiny model, and an update that is new at every attempt."""
+
+import random
+
+import numpy as np
+
+from dppfl.schemas.task import Context, Weights
+from dppfl.soak.network import Weather
+
+LARGEST_CHANGE = 4.0
+
+
+class DiceTask:
+    def __init__(self, seed: int, weather: Weather) -> None:
+        self._seed, self._weather = seed, weather
+        self._dice = random.Random(f"task {seed}")
+
+    def initial_weights(self) -> Weights:
+        return {
+            "weight": np.array([0.5, -20.0, 100.0, 0.0]),
+            "running_var": np.array([1.0, 138.0], np.float32),
+            "steps": np.array(2**24 + 1, np.int64),
+        }
+
+    def train(self, weights: Weights, context: Context) -> Weights:
+        for name in ("weight", "running_var"):
+            weights[name] += [self._dice.uniform(-3.9, 3.9) for _ in weights[name]]
+        weights["steps"] += self._dice.randint(0, 3)
+        if self._weather.strikes("task_failure", self._weather.faults.task_failure):
+            weights["weight"][0] = self._dice.choice([np.nan, np.inf, 1e30])
+            if self._dice.random() < 0.25:
+                raise RuntimeError("the task fails")
+        return weights
+
+    def samples(self, client: int) -> int:
+        """From one to a million, so that one client's weight is often capped."""
+        return int(10 ** random.Random(f"samples {self._seed} {client}").uniform(0, 6))
+
+    def evaluate(self, weights: Weights) -> float:
+        return float(weights["weight"][0] % 1)
+
+    def holdout_score(self, weights: Weights) -> float:
+        # Noise on the scale of the default tolerance: about one cohort in twenty is rejected.
+        return 0.03 * float(weights["weight"][1] % 1)
