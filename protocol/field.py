@@ -7,6 +7,7 @@ result is valid only until that thread next uses the same slot.
 
 import math
 import threading
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -63,30 +64,38 @@ class Field:
     def chunk_length(self) -> int:
         return CHUNK_BYTES // self.word.itemsize
 
-    def holds(self, words: Words) -> bool:
-        return int(words.max()) < self.prime
+    @cached_property
+    def q(self) -> Words:
+        """The prime in the form that NumPy takes fastest."""
+        return np.array(self.prime, self.word)
 
-    def draw(self, stream: AESGCM, chunk: int, length: int, attempt: int = 0) -> Words:
-        """One chunk of a seed's stream, as uniform field elements."""
+    def holds(self, words: Words) -> bool:
+        return bool(np.maximum.reduce(words) < self.prime)
+
+    def draw(
+        self, streams: Iterable[AESGCM], chunk: int, length: int, attempt: int = 0
+    ) -> Iterator[Words]:
+        """One chunk of each stream, as uniform field elements. Each overwrites the one before."""
         size = length * self.word.itemsize
         output = scratch(f"stream {attempt}", np.uint8, size + _TAG_BYTES)
-        # GCM's keystream is AES-CTR from counter 2, and OpenSSL's GCM code is over twice as fast
-        # as its CTR code. The tag is thrown away.
+        zeros, room, words = _ZEROS[:size], output.data, output[:size].view(self.word)
         nonce = attempt.to_bytes(4, "big") + chunk.to_bytes(8, "big")
-        stream.encrypt_into(nonce, _ZEROS[:size], None, output.data)
-        words = output[:size].view(self.word)
-        words &= self.prime
-        # The value q would make 0 twice as likely. At 2^-61 nobody can ever observe that.
-        if self.bits < 61 and not self.holds(words):
-            rejected = words == self.prime
-            words[rejected] = self.draw(stream, chunk, length, attempt + 1)[rejected]
-        return words
+        for stream in streams:
+            # GCM's keystream is AES-CTR from counter 2, and OpenSSL's GCM code is over twice as
+            # fast as its CTR code. The tag is thrown away.
+            stream.encrypt_into(nonce, zeros, None, room)
+            words &= self.q
+            # The value q would make 0 twice as likely. At 2^-61 nobody can ever observe that.
+            if self.bits < 61 and not self.holds(words):
+                [again] = self.draw([stream], chunk, length, attempt + 1)
+                np.copyto(words, again, where=words == self.q)
+            yield words
 
     def centred(self, words: Words) -> NDArray[Any]:
         """Elements as signed integers, between −q/2 and q/2. Overwrites `words`."""
         half = self.prime // 2
         words += half
-        _reduce_once(self, words)
+        _reduce_once(self, words, scratch("spare", self.word, len(words)))
         words -= half
         return words.view(self.signed_word)
 
@@ -95,18 +104,18 @@ STANDARD = Field(61, np.dtype("<u8"), np.dtype("<i8"))
 COMPACT = Field(31, np.dtype("<u4"), np.dtype("<i4"))
 
 
-def _reduce_once(field: Field, words: Words) -> None:
+def _reduce_once(field: Field, words: Words, spare: Words) -> None:
     # Subtracting q from a smaller word wraps round to a larger one, which the minimum discards.
-    lowered = np.subtract(words, field.prime, out=scratch("spare", field.word, len(words)))
-    np.minimum(words, lowered, out=words)
+    np.minimum(words, np.subtract(words, field.q, out=spare), out=words)
 
 
 class FieldSum:
     """A running sum of one chunk's elements."""
 
-    def __init__(self, field: Field, length: int, slot: str = "sum") -> None:
+    def __init__(self, field: Field, length: int) -> None:
         self._field = field
-        self._total = scratch(slot, field.word, length)
+        self._total = scratch("sum", field.word, length)
+        self._spare = scratch("spare", field.word, length)
         self._load = 0  # The total is at most this many times q.
         self._borrowed = 0  # This many times q is still to be added, to undo wrapping below 0.
 
@@ -132,7 +141,7 @@ class FieldSum:
         if not self._load:
             self._total.fill(0)
         self._fold()
-        _reduce_once(self._field, self._total)
+        _reduce_once(self._field, self._total, self._spare)
         return self._total
 
     def _make_room(self) -> bool:
@@ -148,11 +157,11 @@ class FieldSum:
             total += self._borrowed * field.prime
         if self._load > 2:
             # 2^bits is 1 modulo q, so the bits above fold on to the bottom.
-            high = np.right_shift(total, field.bits, out=scratch("spare", field.word, len(total)))
-            total &= field.prime
+            high = np.right_shift(total, field.bits, out=self._spare)
+            total &= field.q
             total += high
         else:
-            _reduce_once(field, total)
+            _reduce_once(field, total, self._spare)
         self._load, self._borrowed = 1, 0
 
 

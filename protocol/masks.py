@@ -129,8 +129,8 @@ def write_mask_sum(
     def write_chunk(chunk: int) -> None:
         _, length = layout.chunk_range(field, chunk)
         total = FieldSum(field, length)
-        for stream in streams:
-            total.add(field.draw(stream, chunk, length))
+        for words in field.draw(streams, chunk, length):
+            total.add(words)
         writer.write(chunk, total.result())
 
     each(write_chunk, writer.chunks)

@@ -108,10 +108,10 @@ def write_upload(
         delta *= weight * encoding.scale
         total = FieldSum(field, length)
         total.start_from(np.rint(delta, out=delta))
-        for stream in plus:
-            total.add(field.draw(stream, chunk, length))
-        for stream in minus:
-            total.subtract(field.draw(stream, chunk, length))
+        for words in field.draw(plus, chunk, length):
+            total.add(words)
+        for words in field.draw(minus, chunk, length):
+            total.subtract(words)
         writer.write(chunk, total.result())
 
     each(write_chunk, writer.chunks)

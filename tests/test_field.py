@@ -53,7 +53,7 @@ def test_a_stream_is_aes_256_ctr(field):
     counter = chunk.to_bytes(12, "big") + (2).to_bytes(4, "big")
     keystream = Cipher(algorithms.AES(seed), modes.CTR(counter)).encryptor().update(bytes(8000))
     expected = np.frombuffer(keystream, field.word) & field.prime
-    assert np.array_equal(field.draw(AESGCM(seed), chunk, len(expected)), expected)
+    assert np.array_equal(next(field.draw([AESGCM(seed)], chunk, len(expected))), expected)
 
 
 def test_a_compact_stream_draws_again_in_place_of_q():
@@ -63,7 +63,7 @@ def test_a_compact_stream_draws_again_in_place_of_q():
             words = [[7, 2**32 - 1, 2**31 - 1], [1, 2**31 - 1, 3], [4, 5, 6]][attempt]
             output[:12] = np.array(words, "<u4").tobytes()
 
-    assert COMPACT.draw(Rigged(), 0, 3).tolist() == [7, 5, 3]
+    assert next(COMPACT.draw([Rigged()], 0, 3)).tolist() == [7, 5, 3]
 
 
 @given(
