@@ -83,6 +83,8 @@ def _check(plan: Plan) -> None:
         plan.mqtt is None or plan.mqtt_clients > settings.clients
     ):
         raise InputError(f"--mqtt-clients needs --mqtt, and is at most {settings.clients}")
+    if (authorities := settings.broker.ca_file) and not Path(authorities).is_file():
+        raise InputError(f"broker.ca_file: there is no file {authorities}")
     if settings.broker.certificate_file or settings.broker.password_file:
         raise InputError("a broker login is each party's own: set it in that party's agent.toml")
 

@@ -13,7 +13,9 @@ from dppfl.bus.interface import Bus
 from dppfl.bus.vector_folder import VectorFolder
 from dppfl.chaincode_adapter.interface import Ledger, LedgerUnavailableError
 from dppfl.runtime.courier import records_for
+from dppfl.schemas.decisions import Genesis
 from dppfl.schemas.envelope import Event, Signer
+from dppfl.schemas.errors import RunError
 from dppfl.schemas.events import vector_sent_with
 from dppfl.schemas.reasons import Refusal, RefusedError
 
@@ -81,6 +83,12 @@ class Outbox:
                 pause = min(2 * pause, LONGEST_RETRY_S)
                 continue
             except RefusedError as refusal:
+                # Nobody else would ever take this step, so the run would hang.
+                is_own = event.sender == self._signer.name or isinstance(event.payload, Genesis)
+                if is_own and refusal.reason not in _RACES:
+                    raise RunError(
+                        f"the ledger refused the {about['decision']} of round {event.round}: {refusal}"
+                    ) from None
                 report = log.debug if refusal.reason in _RACES else log.error
                 report("the ledger refused a decision", reason=str(refusal), **about)
             return

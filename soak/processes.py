@@ -42,6 +42,7 @@ BROKER = "broker"
 _DPPFL = (sys.executable, "-m", "dppfl")
 _TICK_S = 0.05
 _HEALING_S = 180.0
+_SCRIPT_OVERTIME_S = 120.0
 _BROKER_START_S = 120
 _GROWTH_ALLOWED_BYTES = 8 * 2**20  # With a tenth of what a process held; allocators wander.
 _INJECTED = ("crash", "pause", "ledger_outage", "downtime")
@@ -229,7 +230,10 @@ class _Soak:
                 self._planned.append(
                     (began + duration * turn / (len(victims) + 1), "crash", name, 1.0)
                 )
-        while (now := time.monotonic()) < began + duration and not self._report.failures:
+        while not self._report.failures:
+            now = time.monotonic()
+            if now > began + duration and not self._script_is_under_way(now - began - duration):
+                return
             for planned in [each for each in self._planned if each[0] <= now]:
                 self._planned.remove(planned)
                 self._strike(*planned[1:])
@@ -242,6 +246,12 @@ class _Soak:
                         "no process dies by itself", f"{process.name} exited with {code}", process
                     )
             await self._tick()
+
+    def _script_is_under_way(self, overtime_s: float) -> bool:
+        """A slow machine must not cut a script short, but a script may also stall the run."""
+        to_come = any(step.round >= self._state.round.number for step in self._script)
+        waiting = bool(self._scenario.script) and (to_come or bool(self._planned))
+        return waiting and overtime_s < _SCRIPT_OVERTIME_S
 
     def _strike(self, fault: str, name: str, seconds: float) -> None:
         process = self._processes[name]

@@ -78,9 +78,9 @@ async def opened(url, federation, settings=PLAIN):
 
 
 @contextlib.asynccontextmanager
-async def bridged(federation, kafka_url, mqtt_url, mqtt_settings=PLAIN):
-    kafka, mqtt = parse_address(kafka_url, PLAIN), parse_address(mqtt_url, mqtt_settings)
-    bridge = Bridge(federation, kafka, PLAIN, mqtt, mqtt_settings)
+async def bridged(federation, kafka_url, mqtt_url, kafka_settings=PLAIN, mqtt_settings=PLAIN):
+    kafka, mqtt = parse_address(kafka_url, kafka_settings), parse_address(mqtt_url, mqtt_settings)
+    bridge = Bridge(federation, kafka, kafka_settings, mqtt, mqtt_settings)
     running = asyncio.create_task(bridge.run())
     try:
         await until(lambda: bridge.connected or running.done())

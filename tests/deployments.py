@@ -1,0 +1,75 @@
+"""Deployed federations for the tests: founded by the command line, and run on one event loop."""
+
+import asyncio
+import contextlib
+
+from click.testing import CliRunner
+
+from dppfl.bus.model_file import load_weights
+from dppfl.cli import main
+from dppfl.runtime.agent_folder import AgentFolder
+from dppfl.runtime.deployed import DeployedAgent
+
+AGENTS = ["coordinator", "committer", *(f"{r}-{k}" for r in ("member", "client") for k in range(3))]
+
+TASK = """
+import numpy as np
+
+class Count:
+    def initial_weights(self):
+        return {"w": np.zeros(70_000)}
+
+    def train(self, weights, context):
+        return {"w": weights["w"] + 1}
+"""
+
+
+def cli(*arguments, code=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+async def cli_beside(*arguments, code=0):
+    """A command has an event loop of its own, so it runs on a thread beside the agents'."""
+    return await asyncio.to_thread(cli, *arguments, code=code)
+
+
+def task_in(folder):
+    (folder / "task.py").write_text(TASK)
+    return f"{folder / 'task.py'}:Count"
+
+
+def init(folder, bus, *options, rounds=2, code=0):
+    root = folder / "fed"
+    task = task_in(folder)
+    common = ("--clients", 3, "--rounds", rounds, "--bus", bus, "--task", task)
+    output = cli("init", root, *common, *options, code=code)
+    return output if code else root
+
+
+def run_agent(path, **overrides):
+    folder = AgentFolder(path)
+    return DeployedAgent(folder, folder.settings(overrides)).run()
+
+
+@contextlib.asynccontextmanager
+async def running(root, names=AGENTS):
+    tasks = {name: asyncio.create_task(run_agent(root / name)) for name in names}
+    try:
+        yield tasks
+    finally:
+        for task in tasks.values():
+            task.cancel()
+        await asyncio.gather(*tasks.values(), return_exceptions=True)
+
+
+async def run_to_end(root, names=AGENTS):
+    async with running(root, names) as tasks:
+        await asyncio.gather(*tasks.values())
+
+
+def count_in(path):
+    """The rounds that went into a party's model, each of which added 1 to every weight."""
+    [value] = set(load_weights(AgentFolder(path).run.model)["w"].tolist())
+    return value

@@ -1,0 +1,210 @@
+"""Deployed agents on real brokers."""
+
+import asyncio
+import contextlib
+import shutil
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+import pytest
+from brokers import bridged, free_port, opened, until, values_in
+from deployments import AGENTS, cli, cli_beside, count_in, init, run_to_end, running, task_in
+
+import dppfl
+from dppfl.bus.disk import read_records, topic_path
+from dppfl.bus.vector_folder import VectorFolder
+from dppfl.chaincode_adapter.embedded import EmbeddedLedger
+from dppfl.protocol.chain import Chain
+from dppfl.runtime.agent_folder import AgentFolder
+from dppfl.runtime.arbiter import ArbitratedLedger
+from dppfl.runtime.mirror import up_to_date
+from dppfl.runtime.reading import LedgerReader
+from dppfl.schemas.decisions import Amend
+from dppfl.schemas.errors import InputError, RunError
+from dppfl.schemas.reasons import RefusedError
+from dppfl.schemas.rules import Deadlines
+from dppfl.schemas.scenario import parse_scenario
+from dppfl.schemas.topics import Topic
+from dppfl.soak.processes import soak_processes
+
+pytest_plugins = ["broker_fixtures"]
+pytestmark = pytest.mark.broker
+
+
+def federation_of(root):
+    return AgentFolder(root / "operator").federation.hex()
+
+
+async def wait_for_state(kafka, root, condition):
+    async with opened(kafka.url, federation_of(root)) as bus:
+        reader = LedgerReader(bus, Chain.begin(AgentFolder(root / "operator").genesis))
+        async with contextlib.aclosing(reader.follow()) as chains:
+            async for chain in chains:
+                if condition(chain.state):
+                    break
+
+
+async def test_kafka_and_mqtt_clients_train_together_among_junk(kafka, mosquitto, tmp_path):
+    root = init(tmp_path, kafka.url, "--mqtt", mosquitto.url, "--mqtt-clients", 2)
+    junk = [b"", b"\xc1", b"\xc1\xff\xff", b"\xdd\xff\xff\xff\xff", b"\x91" * 100_000]
+    async with opened(kafka.url, federation_of(root)) as bus:
+        for topic in Topic:
+            await bus.publish(topic, "stranger", junk)
+    async with bridged(federation_of(root), kafka.url, mosquitto.url) as bridge:
+        await run_to_end(root)
+        assert bridge.answered
+        assert "PASS" in await cli_beside("audit", root / "client-2")
+    assert {count_in(root / name) for name in ("committer", "client-0", "client-2")} == {2}
+
+
+async def test_a_second_copy_of_every_agent_does_no_harm(kafka, tmp_path):
+    root = init(tmp_path, kafka.url, rounds=4)
+    for name in AGENTS:
+        shutil.copytree(root / name, root / f"{name}-copy")
+    await run_to_end(root, [*AGENTS, *(f"{name}-copy" for name in AGENTS)])
+    assert {count_in(root / name) for name in ("committer", "committer-copy", "client-1")} == {4}
+    assert "PASS" in await cli_beside("audit", root / "operator")
+
+
+async def test_committers_that_race_for_a_height_keep_one_ledger(kafka, tmp_path):
+    root = init(tmp_path, kafka.url)
+    committer, operator = AgentFolder(root / "committer"), AgentFolder(root / "operator")
+    vectors = VectorFolder(committer.initial_model)
+    orders = [
+        operator.signer.sign(Amend(1, rounds, Deadlines()), round=0, sent_ms=0).raw
+        for rounds in (7, 8)
+    ]
+    async with opened(kafka.url, federation_of(root)) as bus, contextlib.AsyncExitStack() as stack:
+        copies = []
+        for name in "ab":
+            database = EmbeddedLedger(tmp_path / f"{name}.sqlite")
+            copies.append(
+                ArbitratedLedger(database, bus, committer.signer, vectors, tmp_path / name)
+            )
+            await copies[-1].start()
+            stack.push_async_callback(copies[-1].close)
+            assert await copies[-1].submit(committer.genesis, vectors) == 0
+        submissions = (copy.submit(o, vectors) for copy, o in zip(copies, orders, strict=True))
+        outcomes = await asyncio.gather(*submissions, return_exceptions=True)
+        winner = outcomes.index(1)
+        assert isinstance(outcomes[1 - winner], RefusedError)
+        assert [await anext(copy.decisions(1)) for copy in copies] == [orders[winner]] * 2
+
+
+async def test_clients_are_enrolled_and_revoked_during_a_run(kafka, tmp_path):
+    root = init(tmp_path, kafka.url, rounds=1000)
+    cli("request", tmp_path / "late", "--role", "client")
+    async with running(root) as founders:
+        await wait_for_state(kafka, root, lambda state: state.standing.committed >= 5)
+        assert "on the ledger" in await cli_beside("enrol", root, tmp_path / "late" / "late.csr")
+        shutil.copytree(root / "late", tmp_path / "late", dirs_exist_ok=True)
+        async with running(tmp_path, ["late"]) as newcomers:
+            await wait_for_state(kafka, root, lambda s: s.record and "late" in s.record.counted)
+            assert "not an enrolled client" in await cli_beside("revoke", root, "nobody", code=2)
+            await cli_beside("revoke", root, "client-0")
+            with pytest.raises(RunError, match="has revoked client-0"):
+                await founders.pop("client-0")
+            rest = ("client-1", "client-2", "late")
+            await wait_for_state(kafka, root, lambda s: s.record and s.record.counted == rest)
+            await cli_beside("amend", root, "--stop")
+            await asyncio.gather(*founders.values(), *newcomers.values())
+    assert count_in(tmp_path / "late") == count_in(root / "committer") > 5
+    assert "PASS" in await cli_beside("audit", tmp_path / "late")
+
+
+async def test_an_ended_run_goes_on_in_any_order_even_without_its_state(
+    kafka, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dppfl.runtime.orders.RECORDING_WAIT_S", 0)
+    root = init(tmp_path, kafka.url)
+    await run_to_end(root)
+    await run_to_end(root, ["client-0"])
+    assert "PASS" in await cli_beside("audit", root / "member-0")
+
+    assert "waits on the bus" in await cli_beside("amend", root, "--rounds", 3)
+    shutil.rmtree(root / "committer" / "state")
+    async with running(root, [name for name in AGENTS if name != "committer"]) as others:
+        await asyncio.sleep(1)
+        assert not any(task.done() for task in others.values())
+        await run_to_end(root, ["committer"])
+        await asyncio.gather(*others.values())
+    assert count_in(root / "client-0") == 3
+    assert "PASS: 3 models" in await cli_beside("audit", root / "member-0")
+
+
+async def test_a_copy_of_the_log_grows_without_repeats_while_the_run_goes_on(kafka, tmp_path):
+    root = init(tmp_path, kafka.url, rounds=6)
+    run = asyncio.create_task(run_to_end(root))
+    while not run.done():
+        await asyncio.to_thread(up_to_date, root / "operator")
+    await run
+    assert "PASS: 6 models" in await cli_beside("audit", root / "operator")
+    path = topic_path(AgentFolder(root / "operator").run.log, Topic.LEDGER)
+    async with opened(kafka.url, federation_of(root)) as bus:
+        entries = await values_in(bus, Topic.LEDGER)
+    assert [record.value for record in read_records(path, Topic.LEDGER)] == entries
+
+
+def test_a_run_on_kafka_leaves_a_folder_that_audits_alone(kafka, tmp_path):
+    out = tmp_path / "run"
+    result = dppfl.run(
+        task_in(tmp_path), clients=4, rounds=2, bus=kafka.url, out=out, progress=False
+    )
+    assert set(result.weights["w"]) == {2}
+    shutil.move(out, tmp_path / "handed-over")
+    assert "PASS: 2 models" in cli("audit", tmp_path / "handed-over")
+
+
+def get(port, path):
+    try:
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}") as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+    except OSError:
+        return None, ""
+
+
+@pytest.mark.parametrize("broker_is_up", [True, False])
+async def test_a_process_reports_its_health_and_stops_cleanly(kafka, tmp_path, broker_is_up):
+    root, port = (
+        init(tmp_path, kafka.url if broker_is_up else f"kafka://127.0.0.1:{free_port()}"),
+        free_port(),
+    )
+    command = [sys.executable, "-m", "dppfl", "agent", root / "member-0"]
+    with subprocess.Popen([*command, "--metrics", str(port)]) as agent:
+        try:
+            await until(lambda: get(port, "/health")[0] == (200 if broker_is_up else 503))
+            assert f"dppfl_connected {broker_is_up:.1f}" in get(port, "/metrics")[1]
+            second = subprocess.run(command, capture_output=True, text=True)
+            assert second.returncode == 2
+            assert "in use" in second.stderr
+        finally:
+            agent.send_signal(signal.SIGTERM)
+    assert agent.returncode == 0
+
+
+def test_processes_of_every_role_resume_after_sigkill(kafka):
+    victims = {
+        "client-0": "upload",
+        "member-0": "train",
+        "coordinator": "upload",
+        "committer": "recover",
+    }
+    script = [
+        {"fault": "crash", "agent": agent, "round": number, "phase": phase, "seconds": 0.1}
+        for number, (agent, phase) in enumerate(victims.items(), 1)
+    ]
+    given = {"clients": 4, "timing": {"train": 0}, "deadlines": {"silence": 2}, "script": script}
+    report = soak_processes(parse_scenario(given), bus=kafka.url, duration=1, seed=0)
+    assert report.failures == []
+    assert set(report.faults) == {f"{name.split('-')[0]}_killed" for name in victims}
+
+
+def test_a_soak_refuses_faults_that_it_cannot_inject():
+    scenario = parse_scenario({"faults": {"loss": 0.1}})
+    with pytest.raises(InputError, match=r"faults\.loss"):
+        soak_processes(scenario, bus="kafka://127.0.0.1:9092", duration=1, seed=0)
