@@ -13,12 +13,30 @@ from dppfl.schemas.decisions import Gate
 # The old model was picked on the same hold-out set, so its score is on the lucky side. Held to
 # the plain tolerance, an honest run can stall beneath it.
 SETBACK_IN_TOLERANCES = 4
+LARGEST_SIZE_RATIO = 4
 
 
 def best_first(alone: Sequence[float | None]) -> list[int]:
     """The pools in the order of their trials. One without a score gets none."""
     scored = [(-score, pool) for pool, score in enumerate(alone) if score is not None]
     return [pool for _, pool in sorted(scored)]
+
+
+def contenders(
+    baseline: float, alone: Sequence[float | None], sizes: Sequence[float], tolerance: float
+) -> list[int]:
+    """The pools that get a trial, best first.
+
+    Accuracy is blind to the scale of a young model, so a huge update can score well and yet drown
+    all later ones. While scores still leap, none may dwarf an update that gains half as much as the
+    best. A tiny update that gains nothing sets no limit, or it could shut the honest ones out.
+    """
+    scores = {pool: score for pool, score in enumerate(alone) if score is not None}
+    best, limit = max(scores.values(), default=baseline), math.inf
+    if best > baseline + SETBACK_IN_TOLERANCES * tolerance:
+        useful = (pool for pool, score in scores.items() if score >= (baseline + best) / 2)
+        limit = LARGEST_SIZE_RATIO * min(sizes[pool] for pool in useful)
+    return sorted((pool for pool in scores if sizes[pool] <= limit), key=lambda pool: -scores[pool])
 
 
 class Bar:
