@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import structlog
 
-from dppfl.chaincode_adapter.fabric_gateway import Checkpoint, FabricError, Gateway
+from dppfl.chaincode_adapter.fabric_gateway import Checkpoint, Endorsed, FabricError, Gateway
 from dppfl.chaincode_adapter.fabric_ranges import Plan, Range
 from dppfl.chaincode_adapter.fabric_records import DECISION, Entry, Receipt, Status
 from dppfl.protocol.vectors import VectorError, VectorSource
@@ -29,6 +29,7 @@ _ENTRY_POLL_S = 0.2
 _RANGES_AT_ONCE = 2
 # An orderer that dies with a transaction in hand tells nobody, and the peer would wait for ever.
 _COMMIT_WAIT_S = 10.0
+_SLOWEST_BYTES_PER_S = 1e6
 
 
 class FabricLedger:
@@ -132,7 +133,7 @@ class FabricLedger:
                     "check_range", self._federation, str(part[0]), transient=transient
                 )
                 del transient
-            await self._gateway.commit(endorsed, _COMMIT_WAIT_S)
+            await self._commit(endorsed)
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -146,10 +147,15 @@ class FabricLedger:
             endorsed = await self._gateway.endorse("record", self._federation, transient=transient)
             receipt = unpack(endorsed.result, Receipt)
             if receipt.is_new:
-                await self._gateway.commit(endorsed, _COMMIT_WAIT_S)
+                await self._commit(endorsed)
             return receipt.height
 
         return await self._settle(attempt)
+
+    async def _commit(self, endorsed: Endorsed) -> None:
+        # Giving up early on stored uploads would put a second copy of them into the blocks.
+        wait_s = _COMMIT_WAIT_S + len(endorsed.payload) / _SLOWEST_BYTES_PER_S
+        await self._gateway.commit(endorsed, wait_s)
 
     async def _settle(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Try again after a race, and turn the contract's refusal back into `RefusedError`."""
