@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dppfl.agents.base import Job, Workspace
 from dppfl.agents.jobs import vectors_for
 from dppfl.protocol.aggregation import NonzeroCheckError, Pool, aggregate
-from dppfl.protocol.cohort_gate import Bar, best_first
+from dppfl.protocol.cohort_gate import Bar, contenders
 from dppfl.protocol.model import Model, is_whole
 from dppfl.protocol.state import State
 from dppfl.protocol.update import BadUpdateError, check_update
@@ -144,11 +144,13 @@ class GateCohorts(Job):
                 "the committer's task has no hold-out data to judge cohorts by."
                 " Give it some and start it again: the seal waits"
             )
-        alone = tuple(self._score(self._model_of(pool, workspace)) for pool in self.pools)
+        known = _score(baseline)
+        baseline, tolerance = -1e300 if known is None else known, self.state.rules.cohort_tolerance
+        alone, sizes = zip(*(self._measure(pool, workspace) for pool in self.pools), strict=True)
         joined: list[float | None] = [None] * len(alone)
-        bar, mean = Bar(self.state.rules.cohort_tolerance), _MeanModel()
+        bar, mean = Bar(tolerance), _MeanModel()
         # Each pool is unmasked a second time, so that memory does not grow with the cohorts.
-        for index in best_first(alone):
+        for index in contenders(baseline, alone, sizes, tolerance):
             pool = self.pools[index]
             model = self._model_of(pool, workspace)
             assert model is not None
@@ -156,8 +158,19 @@ class GateCohorts(Job):
             joined[index] = self._score(trial.like(model)) if mean.weight else alone[index]
             if bar.admits(joined[index]):
                 mean = trial
-        known = _score(baseline)
-        return Gate(-1e300 if known is None else known, alone, tuple(joined))
+        return Gate(baseline, alone, tuple(joined), sizes)
+
+    def _measure(self, pool: Pool, workspace: Workspace) -> tuple[float | None, float]:
+        """The score of the pool's model, and its distance from the old one."""
+        model, base = self._model_of(pool, workspace), workspace.model(self.state)
+        if model is None:
+            return None, 0.0
+        moves = (
+            np.linalg.norm(np.subtract(new, old, dtype=np.float64))
+            for tensor, new, old in zip(base.layout.tensors, model.flat, base.flat, strict=True)
+            if not tensor.buffer
+        )
+        return self._score(model), math.hypot(*moves)
 
     def _model_of(self, pool: Pool, workspace: Workspace) -> Model | None:
         try:

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 from dppfl.bus.run_folder import move_into_place, unfinished_path
-from dppfl.protocol.model import Model
+from dppfl.protocol.model import Model, numpy_dtype
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import Weights
 
@@ -40,6 +40,7 @@ def load_metadata(path: Path) -> str:
 
 
 def load_weights(path: Path) -> Weights:
+    numpy_dtype("bfloat16")  # Teaches NumPy the type, in case the file holds it.
     try:
         return load_file(path)
     except (OSError, SafetensorError, TypeError, ValueError) as error:

@@ -132,8 +132,9 @@ def _check_results(state: State, event: Event[Commit]) -> None:
     require(bool(decision.moments) == bool(moments_bytes(state)), Refusal.BAD_VECTOR, "moments")
     if decision.moments:
         statements.check_vector(event, decision.moments, moments_bytes(state))
-    gated = (len(decision.gate.alone), len(decision.gate.joined)) if decision.gate else None
-    expected = (pools, pools) if state.roster.cohorts else None
+    gate = decision.gate
+    gated = {len(gate.alone), len(gate.joined), len(gate.sizes)} if gate else None
+    expected = {pools} if state.roster.cohorts else None
     require(gated == expected, Refusal.BAD_STATEMENT, "one verdict is needed for each cohort")
 
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, get_args
 
-import ml_dtypes
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
@@ -25,7 +24,11 @@ _BUFFER_ENDINGS = ("running_mean", "running_var", "moving_mean", "moving_varianc
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name == "bfloat16":
+        import ml_dtypes  # Not at the top, since it would double the start-up time.
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
 
 
 def is_whole(dtype: np.dtype[Any]) -> bool:

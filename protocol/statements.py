@@ -39,12 +39,14 @@ class Verifier:
         party = state.roster.parties.get(sender)
         if party is None or party.first_round > event.round:
             raise RefusedError(Refusal.UNKNOWN_SENDER, sender)
-        if event.raw not in self._checked:
-            require(event.is_signed_by(party.public_key), Refusal.FORGED, sender)
-            if remember:
-                self._checked[event.raw] = event
+        is_signed = event.raw in self._checked or event.is_signed_by(party.public_key)
+        require(is_signed, Refusal.FORGED, sender)
         require(party.role in event.payload.roles, Refusal.WRONG_ROLE, sender)
-        require(not party.revoked, Refusal.REVOKED, sender)
+        # A revocation takes nothing from a complete group, whose seeds and vectors are needed.
+        is_counted = event.round == state.round.number and sender in state.round.uploads
+        require(not party.revoked or is_counted, Refusal.REVOKED, sender)
+        if remember:
+            self._checked[event.raw] = event
 
     def statement(self, state: State, raw: bytes, kind: type[P]) -> Event[P]:
         """An authentic event of the current round, as another event carries it."""

@@ -137,8 +137,8 @@ class LocalRun:
                 )
             return
         save_settings(folder, settings)
-        # The file must never be taken for the model of the rounds to come.
-        folder.model.unlink(missing_ok=True)
+        if folder.model.exists():  # Kept, but not to be taken for the model of the rounds to come.
+            folder.model.replace(folder.model.with_stem(f"model-round-{standing.model.round}"))
         terms = (settings.rounds, settings.deadlines)
         if standing.ending or terms != (standing.rounds, standing.deadlines):
             operator = self._federation.signers[OPERATOR]

@@ -94,6 +94,7 @@ class Gate(Frozen, frozen=True):
     baseline: Score  # Of the old model.
     alone: tuple[Score | None, ...]  # For each pool, of the model that its sum alone gives.
     joined: tuple[Score | None, ...]  # And of its mean with the pools admitted before it.
+    sizes: tuple[Annotated[float, Meta(ge=0, le=1e300)], ...]  # Its mean update's length.
 
 
 class Commit(Decision, frozen=True, kw_only=True):

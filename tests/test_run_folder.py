@@ -81,10 +81,11 @@ def test_a_running_run_is_left_alone(tmp_path):
 def test_an_extended_run_equals_one_that_never_stopped(tmp_path):
     task, server = adding(lambda at: at.seed % 7), {"optimizer": "adam"}
     whole = run(task, tmp_path / "whole", rounds=5, server=server)
-    run(task, tmp_path, rounds=2, server=server)
+    earlier = run(task, tmp_path, rounds=2, server=server).model.read_bytes()
     extended = run(task, tmp_path, rounds=5, extend=True)
     assert [each.number for each in extended.rounds] == [1, 2, 3, 4, 5]
     assert extended.model.read_bytes() == whole.model.read_bytes()
+    assert (extended.out / "model-round-2.safetensors").read_bytes() == earlier
 
 
 def test_a_run_that_failed_goes_on_once_the_task_is_mended(tmp_path):
