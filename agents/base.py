@@ -115,7 +115,8 @@ class Agent(ABC):
         self._now = Now(0.0, 0)
         self._effects: list[Effect] = []
         self._round = 0
-        self._next_heartbeat = -math.inf
+        self._next_heartbeat: float | None = -math.inf
+        self._last_stamp = -1
 
     def step(self, given: Input, now: Now) -> list[Effect]:
         """Take one input. The first must be the chain, caught up with the ledger."""
@@ -123,8 +124,9 @@ class Agent(ABC):
         if isinstance(given, Chain):
             self.state = given.state
             if self._round != self.state.round.number:
-                self._round = self.state.round.number
-                self._next_heartbeat = -math.inf
+                if self._round:  # Only an agent that has just started must beat at once.
+                    self._next_heartbeat = None
+                self._round, self._last_stamp = self.state.round.number, -1
                 self._begin_round()
             self._ledger_moved(given)
         elif isinstance(given, Done):
@@ -156,7 +158,9 @@ class Agent(ABC):
 
     def _sign(self, payload: Payload, wave: int | None = None) -> Event[Any]:
         wave = self.state.round.wave if wave is None else wave
-        return self.signer.sign(payload, round=self._round, wave=wave, sent_ms=self._now.unix_ms)
+        # Readers take a stamp that does not rise for a replay, and a wall clock can be set back.
+        self._last_stamp = max(self._last_stamp + 1, self._now.unix_ms)
+        return self.signer.sign(payload, round=self._round, wave=wave, sent_ms=self._last_stamp)
 
     def _publish(self, payload: Payload, wave: int | None = None) -> None:
         self._effects.append(Publish(self._sign(payload, wave)))
@@ -165,7 +169,10 @@ class Agent(ABC):
         self.deadline = min(self.deadline, seconds)
 
     def _keep_beating(self) -> None:
-        if self._now.seconds >= self._next_heartbeat:
+        now, interval = self._now.seconds, self.state.standing.deadlines.heartbeat
+        if self._next_heartbeat is None:  # A round that is over sooner needs no heartbeat.
+            self._next_heartbeat = now + interval
+        elif now >= self._next_heartbeat:
             self._publish(Heartbeat())
-            self._next_heartbeat = self._now.seconds + self.state.standing.deadlines.heartbeat
+            self._next_heartbeat = now + interval
         self._wake_at(self._next_heartbeat)

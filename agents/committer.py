@@ -35,7 +35,8 @@ class Committer(Agent):
         self._task = task
         self._relayed = first_to_relay(chain)
         self._head = chain.head if self._relayed else NO_HEAD
-        self._orders: dict[int, Event[decisions.Order]] = {}
+        # By number, then by digest. A refused order leaves its number free for another.
+        self._orders: dict[int, dict[bytes, Event[decisions.Order]]] = {}
         if not self._relayed:  # Before anything is submitted, so that no round opens without it.
             initial = signer.sign(NewModel(chain.state.standing.model), round=0, sent_ms=0)
             self._effects.append(Publish(initial))
@@ -50,6 +51,8 @@ class Committer(Agent):
 
     def _ledger_moved(self, chain: Chain) -> None:
         self._pulse.silence = self.state.standing.deadlines.silence
+        if self.state.round.stage is Stage.OPENING:  # Nobody beats while the run lies ended.
+            self._pulse.since = self._now.seconds
         self._submit_next_order()
         if self.state.round.stage is Stage.SEALED and self._recovery is None:
             self._recovery = Recovery(self.state, self._pulse, self._now.seconds)
@@ -60,18 +63,17 @@ class Committer(Agent):
         if isinstance(given, Recorded):
             self._relay(given)
         elif isinstance(given.payload, decisions.Order):
-            self._orders[given.payload.sequence] = given
+            self._orders.setdefault(given.payload.sequence, {})[given.digest] = given
             self._submit_next_order()
         elif isinstance(given.payload, decisions.Decision):
             self._effects.append(Submit(given))
-        else:
+        elif given.sender in self.state.charter.members:  # Uploads are read for their vectors.
             self._pulse.hear(given, self._now.seconds)
             if isinstance(given.payload, MaskSum):
                 self._take_mask_sum(given)
 
     def _submit_next_order(self) -> None:
-        if order := self._orders.pop(self.state.standing.orders + 1, None):
-            self._effects.append(Submit(order))
+        self._effects += map(Submit, self._orders.pop(self.state.standing.orders + 1, {}).values())
 
     def _relay(self, recorded: Recorded) -> None:
         assert recorded.height == self._relayed, "the ledger skipped or repeated a decision"

@@ -1,6 +1,7 @@
 """The grouping coordinator: times the phases, and proposes each decision up to the seal."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from dppfl.agents.base import Agent, Job, Recorded
@@ -56,11 +57,14 @@ class Coordinator(Agent):
         self._proposed = False
         state, deadlines = self.state, self.state.standing.deadlines
         self._pulse.silence = deadlines.silence
-        if self._step != (state.round.stage, state.round.wave):
+        if state.standing.ending:  # An order may reopen the run at any later time.
+            self._step, self._rolls = None, []
+        elif self._step != (state.round.stage, state.round.wave):
             self._step = (state.round.stage, state.round.wave)
             self._rolls = []
             if state.round.stage is Stage.OPENING:
-                self._call_roll(state.charter.members, deadlines.escrow)
+                self._pulse.since = self._now.seconds
+                self._call_roll(set(state.charter.members) - self._keys.keys(), deadlines.escrow)
             elif state.round.stage is Stage.READY:
                 self._pulse.since = self._now.seconds
                 self._call_roll(state.clients, deadlines.train)
@@ -71,8 +75,9 @@ class Coordinator(Agent):
         for name in self.awaited:
             if state.roster.parties[name].revoked:
                 self._rolls[0].answered(name)
+        self._tick_off_members()
 
-    def _call_roll(self, names: Any, cap: float | None) -> None:
+    def _call_roll(self, names: Iterable[str], cap: float | None) -> None:
         self._rolls.append(RollCall(names, self._pulse, self._now.seconds, cap))
 
     def _begin_wave(self) -> None:
@@ -96,7 +101,8 @@ class Coordinator(Agent):
                 self._started.add(sender)
             case MemberKey() if stage is Stage.OPENING:
                 self._keys.setdefault(sender, given)
-                self._rolls[0].answered(sender)
+                for roll in self._rolls:
+                    roll.answered(sender)
             case Ready() | Decline():
                 self._take_answer(given)
             case Receipts(acknowledged, complaints):
@@ -188,7 +194,9 @@ class Coordinator(Agent):
 
     def _tick_off_members(self) -> None:
         if len(self._rolls) == 2:
-            due = {a.digest for name, a in self._announced.items() if name not in self._complaints}
+            # A member that has read of a revocation no longer takes that client's seeds.
+            hopeful = (self._announced.keys() - self._complaints.keys()) & set(self.state.clients)
+            due = {self._announced[name].digest for name in hopeful}
             for member, held in self._held.items():
                 if due <= held:
                     self._rolls[1].answered(member)

@@ -46,8 +46,8 @@ class Intake:
             # Only what a decision may carry is worth remembering.
             carried = not isinstance(event.payload, (events.Heartbeat, events.Ready, *_TIMELESS))
             self._require_allowance(event)
+            self._require_fitting_vector(event)  # First, or such events would be remembered.
             self._verifier.authenticate(self.chain.state, event, remember=carried)
-            self._require_fitting_vector(event)
         except RefusedError as refusal:
             self.refused[refusal.reason] += 1
             return None

@@ -26,6 +26,10 @@ class Recovery:
             for piece, turns in self._turns.items()
             for name in turns[:2]
         }
+        self._members = state.round.members
+        self._outlook: tuple[bool, list[str]] | None = None
+        self._changed: list[Piece] = []
+        self._unsettled: set[Piece] = set()
         self.conflict: list[Event[MaskSum]] = []
         self.deadline = math.inf
 
@@ -35,8 +39,10 @@ class Recovery:
             if not agree([earlier, mask_sum]):
                 self.conflict = [earlier, mask_sum]
         said.setdefault(mask_sum.sender, mask_sum)
+        self._changed.append(_piece(mask_sum))
 
     def checked(self, mask_sum: Event[MaskSum], sound: bool) -> None:
+        self._changed.append(_piece(mask_sum))
         if sound:
             self._published.setdefault(_piece(mask_sum), mask_sum)
         else:
@@ -45,29 +51,35 @@ class Recovery:
     def review(self, now: float) -> tuple[list[SumRequest], bool]:
         """The requests to send, and whether every sum is as well attested as it will be."""
         overdue = now >= self._cap
-        self.deadline = math.inf if overdue else self._cap
-        wanted: list[tuple[Piece, str, bool]] = []
-        for piece, turns in self._turns.items():
-            live = [
-                name
-                for name in turns
-                if self._pulse.alive(name, now) and (piece, name) not in self._spoilt
-            ]
-            if piece in self._published:
-                publishers = [self._published[piece].sender]
-            else:
-                # Past the cap, or with none alive, whoever can answer first should.
-                publishers = live[:1] if live and not overdue else turns
-                wanted += [(piece, name, True) for name in publishers]
-            if not overdue and len(self._said[piece]) < 2:
-                others = [name for name in live if name not in publishers]
-                wanted += [(piece, name, False) for name in others[:1]]
-        for _, name, _ in wanted:
-            if self._pulse.alive(name, now):
-                self.deadline = min(self.deadline, self._pulse.expiry(name))
-        fresh = [duty for duty in wanted if duty not in self._asked]
-        self._asked.update(fresh)
-        return [SumRequest(name, *piece, publish) for piece, name, publish in fresh], not wanted
+        alive = [name for name in self._members if self._pulse.alive(name, now)]
+        self.deadline = min([math.inf if overdue else self._cap, *map(self._pulse.expiry, alive)])
+        # Not every piece on every call: that would be quadratic in cohorts.
+        if self._outlook != (overdue, alive):
+            self._outlook, self._changed = (overdue, alive), list(self._turns)
+        requests = []
+        for piece in self._changed:
+            duties = self._duties(piece, overdue, alive)
+            (self._unsettled.add if duties else self._unsettled.discard)(piece)
+            for name, publish in duties:
+                if (piece, name, publish) not in self._asked:
+                    self._asked.add((piece, name, publish))
+                    requests.append(SumRequest(name, *piece, publish))
+        self._changed = []
+        return requests, not self._unsettled
+
+    def _duties(self, piece: Piece, overdue: bool, alive: list[str]) -> list[tuple[str, bool]]:
+        """The holders that a sum still waits for, and whether each is to publish it."""
+        turns, duties = self._turns[piece], []
+        live = [name for name in turns if name in alive and (piece, name) not in self._spoilt]
+        if piece in self._published:
+            publishers = [self._published[piece].sender]
+        else:
+            # Past the cap, or with none alive, whoever can answer first should.
+            publishers = live[:1] if live and not overdue else turns
+            duties = [(name, True) for name in publishers]
+        if not overdue and len(self._said[piece]) < 2:
+            duties += [(name, False) for name in live if name not in publishers][:1]
+        return duties
 
     def evidence(self) -> list[Event[MaskSum]]:
         """For each piece the statement whose vector arrived, then another holder's, if any."""

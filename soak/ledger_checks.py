@@ -1,4 +1,4 @@
-"""Checks each recorded decision a second way, without the contract's or the agents' code."""
+"""Checks each recorded decision a second way, apart from the contract and the agents."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
+from dppfl.protocol.closing_rules import verdicts
 from dppfl.protocol.model import Model
 from dppfl.protocol.state import State
 from dppfl.protocol.vectors import MemoryVectors
@@ -102,10 +103,7 @@ class LedgerChecks:
         demand(number in self._witness.seals, ONE_SEAL, "a commit with no seal")
         sealed = [name for group in self._complete for name in group]
         pools = [pool for pool in before.roster.cohorts if pool[0] in sealed] or [tuple(sealed)]
-        accepted = [True] * len(pools)
-        if gate := commit.gate:
-            floor = gate.baseline - before.rules.cohort_tolerance
-            accepted = [score is not None and score >= floor for score in gate.scores]
+        accepted = verdicts(before, commit.gate)  # Which cohorts to admit is policy.
         weights, base = self._weights(before), self.bases[number]
         updates = self._witness.rounds[number].updates
         counted: list[str] = []
@@ -138,8 +136,10 @@ class LedgerChecks:
         if state.rules.weighting == "equal":
             return dict.fromkeys(self._announced, 1.0)
         counts = {n: self._task.samples(state.roster.parties[n].index) for n in self._announced}
-        total = sum(counts.values())
-        capped = {name: min(count, total - count) for name, count in counts.items()}
+        capped = {}
+        for crowd in [c for c in state.roster.cohorts if c[0] in counts] or [tuple(counts)]:
+            total = sum(counts[name] for name in crowd)
+            capped |= {name: min(counts[name], total - counts[name]) for name in crowd}
         unit = 2 ** math.ceil(math.log2(max(capped.values())))
         return {name: count / unit for name, count in capped.items()}
 

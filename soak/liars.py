@@ -110,16 +110,19 @@ class Liar:
     def _about_a_decision(self, honest: Message, state: State) -> Lies:
         """A second decision for the same step. The honest one goes too, so the round can end."""
         decision = honest[0].payload
-        others: dict[str, Message] = {"second_decision": (self._signed(decision, 1), None)}
+        lies = {"second_decision": [honest, (self._signed(decision, 1), None)]}
         if not isinstance(decision, decisions.Open):
-            others["skip"] = self._signed(decisions.Skip(SkipReason.TOO_FEW_CLIENTS, {})), None
+            skip = self._signed(decisions.Skip(SkipReason.TOO_FEW_CLIENTS, {})), None
+            late = isinstance(decision, decisions.Seal)
+            lies["skip"] = [honest, skip] if late else self._either_first(honest, skip)
         if isinstance(decision, decisions.Group | decisions.Regroup):
-            others["false_groups"] = self._but(groups=(sum(decision.groups, ()),))
+            lies["false_groups"] = [self._but(groups=(sum(decision.groups, ()),)), honest]
         if isinstance(decision, decisions.Group):
-            others["missing_receipts"] = self._but(receipts=decision.receipts[1:])
+            lies["missing_receipts"] = [self._but(receipts=decision.receipts[1:]), honest]
         if isinstance(decision, decisions.Seal) and decision.uploads:
-            others |= self._other_seals(decision, state)
-        return {name: self._either_first(honest, other) for name, other in others.items()}
+            others = self._other_seals(decision, state)
+            lies |= {name: [other, honest] for name, other in others.items()}
+        return lies
 
     def _other_seals(self, seal: decisions.Seal, state: State) -> dict[str, Message]:
         uploads = {parse_once(raw).sender: raw for raw in seal.uploads}
@@ -133,6 +136,7 @@ class Liar:
         *rest, last = seal.groups
         return {
             "smaller_seal": sealing(tuple(rest)),
+            "seal_of_one_group": sealing((last,)),
             "seal_of_broken_group": sealing((*rest, last[1:])),
             "seal_with_client_twice": self._but(
                 groups=(*seal.groups, last), uploads=(*seal.uploads, seal.uploads[-1])

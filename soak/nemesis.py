@@ -20,6 +20,8 @@ _CLIENT_EXITS = (("train", None), ("train", "Ready"), ("upload", None), ("upload
 _MEMBER_EXITS = (("train", None), ("train", "Receipts"), ("upload", None), ("recover", None),
                  ("recover", "MaskSum"))  # fmt: skip
 _CUTS: tuple[tuple[Obstacle, ...], ...] = (("in", "out"), ("in", "out"), ("in",), ("out",))
+# The one coordinator has many lies to tell. The committer's are for the audit to catch.
+_MENDACITY = {Role.COORDINATOR: 3, Role.COMMITTER: 0}
 _WORDS = {
     ("down",): ("crashes", "restarts"),
     ("paused",): ("freezes", "thaws"),
@@ -84,7 +86,7 @@ class Nemesis:
                     self._sometime(partial(self._strike_at_random, host, fault))
             if faults.clock_skew and (state.round.number == 1 or chance(0.05)):
                 self._sometime(partial(self._skew, host))
-            if host.role is not Role.COMMITTER and chance(faults.lying):
+            if chance(faults.lying * _MENDACITY.get(host.role, 1)):
                 host.lie = Liar(self._world, host)
         if chance(faults.ledger_outage):
             self._sometime(lambda: self._stop_ledger(self._weather.downtime()))

@@ -8,10 +8,12 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
+import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from dppfl.agents.jobs import MaskUpdate
+from dppfl.protocol.field import Field
 from dppfl.protocol.masks import BadEscrowError, MaskScope
 from dppfl.protocol.state import State
 from dppfl.protocol.vectors import Bytes
@@ -81,13 +83,25 @@ def _upload_row(job: MaskUpdate, data: Bytes, base: Sequence[float]) -> Row:
     streams.subtract(job.subtracted)
     total = encoded(state, base, job.local, state.round.entrants[job.client].weight)
     for seed, times in streams.items():
-        stream = field.draw(AESGCM(seed), 0, len(total)).tolist()
+        stream = _stream(field, seed, len(total))
         total = [value + times * word for value, word in zip(total, stream, strict=True)]
     holds = [value % field.prime for value in total] == data.view(field.word).tolist()
     demand(holds, ONLY_THE_SUM, f"{job.client}'s upload is not its update under its streams")
     row: Row = {job.client: 1}
     row.update(streams.items())
     return row
+
+
+def _stream(field: Field, seed: bytes, length: int, attempt: int = 0) -> list[int]:
+    """The start of a seed's stream, computed as the protocol's text gives it."""
+    counter = modes.CTR(attempt.to_bytes(4) + (2).to_bytes(12))
+    zeros = bytes(length * field.word.itemsize)
+    keystream = Cipher(algorithms.AES(seed), counter).encryptor().update(zeros)
+    words: list[int] = (np.frombuffer(keystream, field.word) & field.prime).tolist()
+    if field.prime in words:
+        again = _stream(field, seed, length, attempt + 1)
+        return [new if old == field.prime else old for old, new in zip(words, again, strict=True)]
+    return words
 
 
 def _opened_seeds(witness: Witness, secrets: RoundSecrets, state: State) -> dict[str, set[bytes]]:

@@ -114,6 +114,10 @@ class Witness:
         kind = type(decision.payload).__name__
         self._clock.tell("ledger", f"refuses {kind}: {refusal.reason.words}")
         excused = decision.raw in self.lies or isinstance(decision.payload, decisions.Order)
+        # A decision that a revocation overtook names the wrong clients, and is made again.
+        excused = excused or any(
+            p.revoked for p in self._ledger.chain.state.roster.parties.values()
+        )
         problem = f"the contract refused an honest {kind}: {refusal}"
         demand(excused or refusal.reason in _RACES, invariants.PROGRESS, problem)
 

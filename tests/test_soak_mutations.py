@@ -1,0 +1,319 @@
+"""Removes each safety rule in turn. The simulator's ordinary worlds must then fail, and say why."""
+
+import hashlib
+from types import SimpleNamespace
+
+import pytest
+from soak_support import CI_SEEDS
+
+from dppfl.agents import intake
+from dppfl.agents.base import Note, Remember
+from dppfl.agents.client import Client
+from dppfl.agents.committer import Committer
+from dppfl.agents.coordinator import Coordinator
+from dppfl.agents.member import Member
+from dppfl.protocol import closing_rules, contract, masks, round_rules, shares, statements
+from dppfl.protocol.state import Stage, written
+from dppfl.protocol.statements import Verifier
+from dppfl.schemas import envelope
+from dppfl.schemas.decisions import Seal
+from dppfl.schemas.envelope import Event, pack
+from dppfl.schemas.reasons import Refusal, RefusedError, require
+from dppfl.schemas.topics import Topic
+from dppfl.soak import invariants as broken
+from dppfl.soak.host import Host
+from dppfl.soak.simulation import simulate
+from dppfl.soak.worlds import draw_scenario
+
+MUTATIONS = {}
+
+
+def removes(noticed_as, mostly_with="forgery"):
+    """`mostly_with` names the fault whose worlds are tried first, which only saves time."""
+
+    def register(mutation):
+        MUTATIONS[mutation.__name__] = mutation, noticed_as, mostly_with
+        return mutation
+
+    return register
+
+
+def wrap(patch, owner, name, wrapper):
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def never_refuse(patch, waived, *modules):
+    def lenient(condition, reason, detail=""):
+        require(condition or reason is waived, reason, detail)
+
+    for module in modules:
+        patch.setattr(module, "require", lenient)
+
+
+# Rule 1: what a member answers
+
+
+@removes(broken.ONE_ANSWER)
+def only_a_seal_read_from_the_ledger(patch):
+    def receive(original, member, event):
+        if not isinstance(event.payload, Seal):
+            return original(member, event)
+        try:
+            member.state = written(
+                member.state, contract.apply(member.state, event.raw, Verifier())
+            )
+        except RefusedError:
+            return None
+
+    patch.setattr(Member, "listens_to", (*Member.listens_to, Seal))
+    wrap(patch, Member, "_receive", receive)
+
+
+@removes(broken.ONE_ANSWER, "lying")
+def only_one_seal_a_round(patch):
+    patch.setattr(Member, "_may_answer", lambda m: len(m.state.round.uploads) >= m.state.quorum)
+
+
+@removes(broken.ONE_ANSWER, "lying")
+def only_with_min_clients(patch):
+    patch.setattr(Member, "_may_answer", lambda m: m._memory.seal in (None, m.state.round.seal))
+
+
+@removes(broken.ONE_ANSWER, "lying")
+def never_for_a_closed_round(patch):
+    # The key is gone from the disk that the simulator inspects, but the member can get it back.
+    backups = {}
+
+    def remember(original, member, memory):
+        if memory:
+            backups[member.signer.federation, member.name, memory.round] = memory
+        original(member, memory)
+
+    def begin_round(original, member):
+        original(member)
+        member._memory = backups.get((member.signer.federation, member.name, member._round))
+
+    wrap(patch, Member, "_remember", remember)
+    wrap(patch, Member, "_begin_round", begin_round)
+
+
+# Rule 2: what a member stores
+
+
+def stores_only(patch, is_stored):
+    def remember(original, member, memory):
+        if is_stored(member, memory):
+            original(member, memory)
+        member._memory = memory
+
+    wrap(patch, Member, "_remember", remember)
+
+
+@removes(broken.ONE_ANSWER)
+def key_is_stored_before_it_is_announced(patch):
+    stores_only(patch, lambda _, memory: memory is None or memory.seal)
+
+
+@removes(broken.ONE_ANSWER, "lying")
+def seal_is_stored_before_it_is_answered(patch):
+    stores_only(patch, lambda _, memory: memory is None or not memory.seal)
+
+
+@removes(broken.NO_SECRETS)
+def key_is_erased_when_the_round_closes(patch):
+    stores_only(patch, lambda _, memory: memory)
+
+
+@removes(broken.NO_SECRETS, "crash")
+def key_is_erased_after_a_restart(patch):
+    stores_only(patch, lambda member, memory: memory or hasattr(member, "_seeds"))
+
+
+@removes(broken.NO_SECRETS)
+def seeds_never_touch_disk(patch):
+    def take_escrow(original, member, *arguments):
+        original(member, *arguments)
+        seeds = [list(held.values()) for held in member._seeds.values()]
+        member._effects += [Remember(pack(seeds)), Remember(pack(member._memory))]
+
+    wrap(patch, Member, "_take_escrow", take_escrow)
+
+
+# Rule 3: a mask covers one update
+
+
+@removes(broken.ONE_MASK)
+def a_mask_is_drawn_anew(patch):
+    def stream_seed(scope, holder_set, seed):
+        return hashlib.sha256(f"{scope.client} {holder_set}".encode()).digest()
+
+    patch.setattr(masks.MaskScope, "stream_seed", stream_seed)
+
+
+@removes(broken.ONE_SEAL, "lying")
+def an_upload_matches_its_announcement(patch):
+    def check_upload(state, upload):
+        grouped = upload.wave == state.round.wave and upload.sender in state.group_of
+        require(grouped, Refusal.BAD_STATEMENT)
+
+    patch.setattr(Client, "_grouped_attempt", lambda c: c.name in c.state.group_of and c._attempt)
+    patch.setattr(statements, "check_upload", check_upload)
+
+
+# Rule 4: restarts, and one decision a step
+
+
+@removes(broken.ONE_SEAL, "lying")
+def one_decision_a_step(patch):
+    def expect(state, event, stages, wave):
+        again = state.round.stage is Stage.SEALED or Stage.OPENING in stages
+        in_round = event.round == state.round.number and state.standing.ending is None
+        require(in_round and (again or state.round.stage in stages), Refusal.WRONG_STEP)
+
+    for module in (round_rules, closing_rules):
+        patch.setattr(module, "expect", expect)
+
+
+def forgets_the_log(patch, agent_class):
+    def receive(original, agent, given):
+        if not isinstance(given, Event) or given.raw not in agent.before_its_time:
+            original(agent, given)
+
+    def make_agent(original, host, *arguments):
+        agent, broker = original(host, *arguments), host._world.broker
+        logs = broker.partitions(topic for topic in broker.logs if topic is not Topic.OPERATOR)
+        if isinstance(agent, agent_class):
+            agent.before_its_time = {r for log in logs for r in log.records if type(r) is bytes}
+        return agent
+
+    wrap(patch, Host, "make_agent", make_agent)
+    wrap(patch, agent_class, "_receive", receive)
+
+
+@removes(broken.PROGRESS, "crash")
+def the_coordinator_rebuilds_from_the_log(patch):
+    forgets_the_log(patch, Coordinator)
+
+
+@removes(broken.PROGRESS, "crash")
+def the_committer_rebuilds_from_the_log(patch):
+    forgets_the_log(patch, Committer)
+
+
+# Rule 5: bad events change nothing
+
+
+@removes(broken.BAD_EVENTS)
+def signatures_are_checked(patch):
+    patch.setattr(envelope, "signature_holds", lambda *_: True)
+
+
+@removes(broken.BAD_EVENTS)
+def events_are_bound_to_the_federation(patch):
+    never_refuse(patch, Refusal.FOREIGN, intake, statements)
+
+
+@removes(broken.BAD_EVENTS)
+def roles_are_checked(patch):
+    never_refuse(patch, Refusal.WRONG_ROLE, statements)
+
+
+@removes(broken.BAD_EVENTS)
+def duplicates_are_dropped(patch):
+    never_refuse(patch, Refusal.DUPLICATE, intake)
+
+
+@removes(broken.BAD_EVENTS)
+def stale_events_are_dropped(patch):
+    never_refuse(patch, Refusal.STALE, intake)
+
+
+# Rule 6: no secret gets out
+
+
+@removes(broken.NO_SECRETS)
+def envelopes_are_encrypted(patch):
+    def unchanged(data, key, info):
+        return data
+
+    patch.setattr(masks, "_SUITE", SimpleNamespace(encrypt=unchanged, decrypt=unchanged))
+
+
+def logs_when_masking(patch, what):
+    def mask(original, client, attempt):
+        client._effects.append(Note("masking", {"detail": what(attempt)}))
+        original(client, attempt)
+
+    wrap(patch, Client, "_mask", mask)
+
+
+@removes(broken.NO_SECRETS)
+def no_seed_is_logged(patch):
+    logs_when_masking(patch, lambda attempt: attempt.mask_seeds[0].hex())
+
+
+@removes(broken.NO_SECRETS)
+def no_update_is_logged(patch):
+    logs_when_masking(patch, lambda attempt: attempt.local.flat[0].tolist())
+
+
+# Shares, masks and the seal
+
+
+@removes(broken.ONE_MASK)
+def shares_differ_by_direction(patch):
+    wrap(patch, shares.Wave, "share_seed", lambda f, w, secret, *pair: f(w, secret, *sorted(pair)))
+
+
+@removes(broken.ONE_MASK)
+def shares_differ_by_wave(patch):
+    def share_seed(wave, secret, sender, recipient):
+        return shares.derive(secret, wave.round, sender, recipient)
+
+    patch.setattr(shares.Wave, "share_seed", share_seed)
+
+
+@removes(broken.ONLY_THE_SUM)
+def fewer_than_the_threshold_lack_a_seed(patch):
+    patch.setattr(masks.Committee, "held_by", lambda c, _: list(range(len(c.holder_sets))))
+
+
+@removes(broken.ONE_SEAL, "lying")
+def only_complete_groups_are_sealed(patch):
+    never_refuse(patch, Refusal.WRONG_GROUPING, round_rules)
+
+
+@removes(broken.ONE_SEAL, "lying")
+def a_seal_has_min_clients(patch):
+    never_refuse(patch, Refusal.TOO_FEW_CLIENTS, round_rules)
+
+
+@removes(broken.EXACT_SUM)
+def the_sum_is_exact(patch):
+    def announce(original, client, trained):
+        original(client, trained)
+        nudged = type(trained.local)(trained.local.layout, trained.local.data.copy())
+        nudged.flat[0][0] += 2**-29
+        object.__setattr__(client._attempt, "local", nudged)
+
+    wrap(patch, Client, "_announce", announce)
+
+
+@removes(broken.BOUNDED_MEMORY)
+def closed_rounds_are_forgotten(patch):
+    patch.setattr(Verifier, "forget_before", lambda *_: None)
+
+
+@pytest.mark.parametrize("rule", MUTATIONS)
+def test_the_simulator_fails_without(rule, monkeypatch):
+    # Another test shows that these seeds pass as they are.
+    mutation, noticed_as, fault = MUTATIONS[rule]
+    mutation(monkeypatch)
+    worlds = [world for world in map(draw_scenario, CI_SEEDS) if world.clients <= 8]
+    noticed = set()
+    for world in sorted(worlds, key=lambda world: -getattr(world.faults, fault)):
+        noticed |= {failure.invariant for failure in simulate(world, world.rules.seed).failures}
+        if noticed_as in noticed:
+            return
+    pytest.fail(f"no seed broke '{noticed_as}'; broken instead: {noticed or 'nothing'}")
