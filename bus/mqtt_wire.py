@@ -30,6 +30,7 @@ MAX_PACKET_BYTES = 2_000_000  # Mosquitto's own default, from 2.1 on.
 _MAX_QUEUED_BYTES = 64 * 1024 * 1024
 _MAX_QUEUED_MESSAGES = 10_000
 _KEEPALIVE_S = 120  # A ping waits behind a whole packet on a slow link.
+_ALERT_WAIT_S = 3.0
 _LOGIN_REFUSALS = ("Bad user name or password", "Not authorized", "Banned")
 
 _Offset = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -124,8 +125,10 @@ async def session(
         socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
         logger=_library_logger,
     )
+    accepted = False
     try:
         async with client:
+            accepted = True
             codes = await client.subscribe([(name, 0) for name in subscriptions])
             if any(code != 0 for code in codes):
                 raise InputError(f"the broker at {endpoint} refuses to serve {subscriptions}")
@@ -136,4 +139,19 @@ async def session(
             who = credentials.username or credentials.common_name or "an anonymous client"
             raise InputError(f"the broker at {endpoint} refused {who}: {error.rc}") from None
         cause = root_cause(error, OSError)
+        if credentials.tls and not accepted and not isinstance(cause, ConnectionRefusedError):
+            await _listen_for_alert(endpoint, credentials)
         raise OutageError(f"{endpoint}: {str(cause) or error}") from None
+
+
+async def _listen_for_alert(endpoint: Endpoint, credentials: Credentials) -> None:
+    """In TLS 1.3 a server refuses a certificate after the handshake, and paho discards that."""
+    try:
+        async with asyncio.timeout(_ALERT_WAIT_S):
+            reader, writer = await asyncio.open_connection(*endpoint, ssl=credentials.tls)
+            try:
+                await reader.read(1)
+            finally:
+                writer.transport.abort()
+    except OSError as error:
+        credentials.raise_if_refused(error, endpoint)

@@ -12,6 +12,7 @@ import tomli_w
 from msgspec.structs import replace
 
 from dppfl.bus.address import parse_address
+from dppfl.bus.model_file import load_metadata
 from dppfl.bus.run_folder import unfinished_path, write_atomically
 from dppfl.bus.vector_folder import VectorFolder
 from dppfl.learning.load import load_task
@@ -50,7 +51,10 @@ def found_deployment(root: Path, plan: Plan) -> list[Applicant]:
     settings = plan.settings
     _check(plan)
     parties = _parties(plan)
-    task = load_task(settings, clients=settings.clients, seed=settings.rules.seed)
+    # Trained weights mean something only with the table schema that they were trained with.
+    trained = settings.initial_model if settings.table.validation else None
+    schema = load_metadata(Path(trained)) if trained else None
+    task = load_task(settings, clients=settings.clients, seed=settings.rules.seed, metadata=schema)
     start = Start.of(task, settings.initial_model)
     require_workable(settings.rules, settings.clients, task)
 

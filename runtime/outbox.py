@@ -87,7 +87,7 @@ class Outbox:
                 is_own = event.sender == self._signer.name or isinstance(event.payload, Genesis)
                 if is_own and refusal.reason not in _RACES:
                     raise RunError(
-                        f"the ledger refused the {about['decision']} of round {event.round}: {refusal}"
+                        f"the ledger refused the {about['decision']}: {refusal}"
                     ) from None
                 report = log.debug if refusal.reason in _RACES else log.error
                 report("the ledger refused a decision", reason=str(refusal), **about)

@@ -78,7 +78,10 @@ async def test_the_printed_acls_allow_a_run_and_no_more(root, guarded, federatio
 
 
 @pytest.mark.parametrize("program", ["kafka", "mosquitto"])
-async def test_wrong_certificates_are_named(root, guarded, federation, stranger, program):
+async def test_wrong_certificates_are_named(
+    root, guarded, federation, stranger, program, monkeypatch
+):
+    monkeypatch.setattr("dppfl.bus.mqtt_wire.CONNECT_TIMEOUT_S", 1)
     url, own = guarded[program], settings_of(root / "client-0")
     distrusting = replace(own, ca_file=stranger.ca_file)
     await assert_refused(
