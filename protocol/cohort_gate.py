@@ -16,12 +16,6 @@ SETBACK_IN_TOLERANCES = 4
 LARGEST_SIZE_RATIO = 4
 
 
-def best_first(alone: Sequence[float | None]) -> list[int]:
-    """The pools in the order of their trials. One without a score gets none."""
-    scored = [(-score, pool) for pool, score in enumerate(alone) if score is not None]
-    return [pool for _, pool in sorted(scored)]
-
-
 def contenders(
     baseline: float, alone: Sequence[float | None], sizes: Sequence[float], tolerance: float
 ) -> list[int]:
@@ -56,6 +50,7 @@ class Bar:
 
 def accepted_pools(gate: Gate, tolerance: float) -> list[bool]:
     bar = Bar(tolerance)
-    admitted = {pool for pool in best_first(gate.alone) if bar.admits(gate.joined[pool])}
+    tried = contenders(gate.baseline, gate.alone, gate.sizes, tolerance)
+    admitted = {pool for pool in tried if bar.admits(gate.joined[pool])}
     harmless = bar.score >= gate.baseline - SETBACK_IN_TOLERANCES * tolerance
     return [harmless and pool in admitted for pool in range(len(gate.alone))]
