@@ -117,7 +117,9 @@ def _training_options(settings: TaskSettings, images: int, clients: int) -> dict
     if mnist.training == "gradient":
         options = {"optimizer": partial(SGD, lr=0.2), "batch_size": images}
     elif settings.privacy is not None:
-        options = {"optimizer": partial(SGD, lr=1.0), "batch_size": 256}
+        # Clipping makes steps short, so the rate is as high as the noise allows.
+        rate = min(4.0, settings.privacy.epsilon)
+        options = {"optimizer": partial(SGD, lr=rate), "batch_size": 256}
     elif mnist.model == "cnn":
         options = {
             "optimizer": partial(AdamW, lr=0.002, betas=(0.9, 0.99), weight_decay=0.1, fused=True),
