@@ -15,7 +15,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from dppfl.audit.log_files import LEDGER_FIRST, ROUND_NAME, VECTOR_NAME, StoredVectors, require_room
+from dppfl.audit.log_files import (
+    EARLIER_MODEL_NAME,
+    LEDGER_FIRST,
+    ROUND_NAME,
+    VECTOR_NAME,
+    StoredVectors,
+    require_room,
+)
 from dppfl.audit.prune_mark import mark_path
 from dppfl.audit.witnesses import settled_copy
 from dppfl.bus.disk import topic_path
@@ -26,7 +33,10 @@ from dppfl.schemas.errors import InputError
 FORMAT = b"dppfl archive 1\n"
 _ROOT = RunFolder(Path("run"))
 _FIRST, _LAST = "run/archive-format", "run/archive-end"
-_VECTOR = re.compile(f"{_ROOT.vectors}/{ROUND_NAME.pattern}/{VECTOR_NAME.pattern}")
+_NUMBERED = re.compile(
+    f"{_ROOT.vectors}/{ROUND_NAME.pattern}/{VECTOR_NAME.pattern}"
+    f"|{_ROOT.root}/{EARLIER_MODEL_NAME.pattern}"
+)
 
 
 def _plain_files(folder: RunFolder) -> list[Path]:
@@ -68,6 +78,7 @@ def write_archive(folder: RunFolder, target: Path) -> int:
 def _files_of(folder: RunFolder) -> Iterator[Path]:
     def candidates() -> Iterator[Path]:
         yield from filter(os.path.lexists, _plain_files(folder))
+        yield from (p for p in folder.root.iterdir() if EARLIER_MODEL_NAME.fullmatch(p.name))
         vectors = StoredVectors(folder.vectors)
         for round in vectors.rounds():
             yield from vectors.files(round)
@@ -127,7 +138,7 @@ def _unpack(archive: BinaryIO, scratch: Path) -> None:
     (scratch / _ROOT.log).mkdir(parents=True)
     while (member := _next_member(archive)).name != _LAST:
         name = member.name
-        is_known = name in _PLAIN_NAMES or _VECTOR.fullmatch(name)
+        is_known = name in _PLAIN_NAMES or _NUMBERED.fullmatch(name)
         if not is_known or member.type != tarfile.REGTYPE or member.size < 0:
             raise _BadArchiveError(f"holds {name!r:.140}, which is no file of a run")
         path = scratch / name

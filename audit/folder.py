@@ -7,6 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from dppfl.audit.log_files import StoredVectors, matches_its_name, read_log
 from dppfl.audit.model_files import model_file_problem
 from dppfl.audit.prune_mark import pruned_through
@@ -20,6 +22,7 @@ from dppfl.chaincode_adapter.fabric_extra import require_fabric_extra
 from dppfl.chaincode_adapter.interface import LedgerUnavailableError
 from dppfl.protocol.aggregation import moments_bytes
 from dppfl.protocol.chain import NO_HEAD, Chain, link
+from dppfl.protocol.state import State
 from dppfl.protocol.vectors import ForEach, in_order
 from dppfl.schemas import limits
 from dppfl.schemas.errors import InputError
@@ -65,10 +68,11 @@ class FolderAudit:
             raise InputError(f"cannot audit {self.folder.root}: {problem}") from None
         return verdict
 
-    def _summon(self, federation: bytes) -> list[Witness]:
+    def _summon(self, state: State) -> list[Witness]:
+        _require_memory_for(state)
         ledger, verdict = self.folder.ledger, self._verdict
         if self.fabric:
-            self._ask_fabric(self.fabric, federation)
+            self._ask_fabric(self.fabric, state.charter.federation)
         if ledger.is_file() and not self.in_memory:
             copy = self._cleanup.enter_context(settled_copy(ledger))
             database = self._cleanup.enter_context(contextlib.closing(sqlite3.connect(copy)))
@@ -113,6 +117,11 @@ class FolderAudit:
         if self.recompute:
             self._check_spare_vectors(report)
             self._vectors.forget_before(report.number)
+        earlier = self.folder.model.with_stem(f"model-round-{report.number}")
+        if report.record and earlier.is_file():
+            if problem := model_file_problem(earlier, report.state):
+                raise FailedAuditError(Finding(Refusal.WRONG_MODEL, problem, place=earlier.name))
+            self._verdict.checked.append(f"{earlier.name} is that round's model.")
         if self.on_round:
             self.on_round(report)
 
@@ -158,6 +167,15 @@ class FolderAudit:
             verdict.lack(Finding("missing_file", "the file is missing", place=path.name))
         else:
             verdict.unchecked.append(f"A model file: the folder has no {path.name}.")
+
+
+def _require_memory_for(state: State) -> None:
+    needed = 2 * state.layout.model_bytes + moments_bytes(state)
+    if needed > (memory := psutil.virtual_memory().total):
+        raise InputError(
+            f"recomputing this run's model takes {needed / 1e9:,.1f} GB of memory,"
+            f" and this machine has {memory / 1e9:,.1f} GB"
+        )
 
 
 def _names_fabric(settings: Path) -> bool:

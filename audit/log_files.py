@@ -24,6 +24,7 @@ from dppfl.schemas.topics import LOGGED_TOPICS, Topic
 LEDGER_FIRST = (Topic.LEDGER, *(topic for topic in LOGGED_TOPICS if topic is not Topic.LEDGER))
 ROUND_NAME = re.compile(r"[0-9]{6,16}")
 VECTOR_NAME = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]{0,63})\.([0-9a-f]{32})")
+EARLIER_MODEL_NAME = re.compile(r"model-round-[0-9]{1,16}\.safetensors")  # Of an extended run.
 
 
 def run_folder(root: Path) -> RunFolder:

@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 from dppfl.audit.log_files import StoredVectors
 from dppfl.bus.model_file import METADATA_KEY, load_weights, save_model
 from dppfl.bus.run_folder import RunFolder
-from dppfl.protocol.model import Model, frozen_digest
+from dppfl.protocol.model import Model, frozen_digest, numpy_dtype
 from dppfl.protocol.state import State
 from dppfl.protocol.vectors import VectorError, VectorWriter, read_whole, write_whole
 from dppfl.schemas.errors import InputError, RunError
@@ -15,13 +15,16 @@ from dppfl.schemas.task import Weights
 
 
 def model_file_problem(path: Path, state: State) -> str | None:
-    """How the file differs from the ledger's last model, its frozen tensors and its metadata."""
+    """How the file differs from the model that `state` holds, its frozen tensors and its metadata."""
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-        weights = load_weights(path)
-    except (InputError, SafetensorError, KeyError) as error:
-        return f"it is not a sound safetensors file ({str(error).rpartition('file: ')[2]!r:.200})"
+            names = list(file.keys())
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                numpy_dtype("bfloat16")  # Teaching NumPy the type takes longer than a small audit.
+            weights = {name: file.get_tensor(name) for name in names}
+    except (SafetensorError, AttributeError, TypeError, ValueError) as error:
+        return f"it is not a sound safetensors file ({error!s:.200})"
     for tensor in state.layout.tensors:
         found = weights.get(tensor.name)
         if found is None or (found.dtype.name, found.shape) != (tensor.dtype, tensor.shape):
@@ -58,5 +61,8 @@ def write_round_model(folder: RunFolder, state: State, target: Path) -> bool:
     if state.charter.frozen and folder.model.is_file():
         frozen = _frozen(load_weights(folder.model), state)
     whole = frozen_digest(frozen) == state.charter.frozen
-    save_model(target, model, state.charter.metadata, frozen if whole else None)
+    try:
+        save_model(target, model, state.charter.metadata, frozen if whole else None)
+    except ValueError as error:  # An empty tensor may claim a shape that NumPy cannot hold.
+        raise InputError(f"cannot write {target}: {error}") from None
     return whole

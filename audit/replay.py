@@ -64,7 +64,7 @@ class Replay:
     each: ForEach = in_order
     pruned_through: int = -1  # Up to this round, the log's keeper says that vectors were pruned.
     # Called once the records are read, so that a live run's other ledger is never the older.
-    summon: Callable[[bytes], Sequence[Witness]] = lambda federation: ()
+    summon: Callable[[State], Sequence[Witness]] = lambda genesis: ()
     in_memory: bool = False  # For a full disk: no temporary file, and memory grows with the log.
     verdict: Verdict = field(default_factory=Verdict)
 
@@ -101,7 +101,7 @@ class Replay:
         before, state, decision = step.before, step.chain.state, step.decision
         height = step.entry.payload.height
         if before is None:
-            self._witnesses = self.summon(state.charter.federation)
+            self._witnesses = self.summon(state)
             self._begin_round(0, step)
         self.trust.check(step)
         for witness in self._witnesses:

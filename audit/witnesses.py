@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
 
-from dppfl.audit.ledger_walk import Step
+from dppfl.audit.ledger_walk import Step, refusal_words
 from dppfl.audit.log_files import require_room
 from dppfl.audit.verdict import FailedAuditError, Finding
 from dppfl.chaincode_adapter.embedded import LEDGER_FORMAT
@@ -94,8 +94,8 @@ class SqliteWitness:
         rows = self._ask("SELECT key, value FROM state WHERE typeof(value) = 'blob' LIMIT 100")
         try:
             return State.load(dict(rows).get)
-        except RefusedError:
-            return None
+        except RefusedError as refusal:
+            raise self._damaged(f"its state cannot be read: {refusal_words(refusal)}") from None
 
     def _ask(self, query: str, *values: int) -> list[Any]:
         try:

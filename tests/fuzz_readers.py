@@ -20,6 +20,7 @@ with atheris.instrument_imports(include=["dppfl", "tarfile"]):
     from dppfl.agents.intake import Intake
     from dppfl.audit import presenting
     from dppfl.audit.archive import unpacked, write_archive
+    from dppfl.audit.event_index import EventIndex
     from dppfl.audit.log_files import LEDGER_FIRST, read_log
     from dppfl.audit.replay import replay
     from dppfl.audit.verdict import Verdict
@@ -32,6 +33,7 @@ with atheris.instrument_imports(include=["dppfl", "tarfile"]):
     from dppfl.schemas.reasons import RefusedError
     from dppfl.schemas.topics import Topic
 
+JOINT = b"|-|"
 ODD_VALUES = (
     *(None, True, -1, 0, 1, 2, 2**31, 2**53, 2**64 - 1, 0.5, 1e308, float("nan")),
     *("", "\x1b", "client-0", "committer", "operator", b"", bytes(32), [], [[]], {}),
@@ -93,25 +95,36 @@ def event_target(run, folder):
 
 
 def log_target(run, folder):
-    """The log reader and then the whole replay, with one topic's file replaced."""
+    """The log reader, and the index that decodes what it yields."""
     scratch = Run(folder / "scratch", run.signers)
     scratch.folder.log.mkdir(parents=True, exist_ok=True)
+    index = EventIndex(in_memory=True)
+
+    def test(data):
+        # No fuzzer guesses checksums, so an input that is no log file gets sound ones.
+        is_file = data[:5] == MAGIC[:5]
+        content = data if is_file else MAGIC + b"".join(map(frame, data.split(JOINT)))
+        scratch.path(Topic.UPLOAD).write_bytes(content)
+        verdict = Verdict()
+        records = list(read_log(scratch.folder, verdict, [Topic.UPLOAD]))
+        read = MAGIC + b"".join(frame(raw) for _, raw in records)
+        assert (read == content) == (verdict.outcome == "pass"), "damage went unnoticed"
+        list(index._rows(records, verdict.events))
+
+    files = [run.path(topic).read_bytes() for topic in LEDGER_FIRST]
+    return test, files + [JOINT.join(run.read(topic)) for topic in LEDGER_FIRST]
+
+
+def replay_target(run, folder):
+    """The whole replay, with the records of one topic replaced."""
     records = run.records()
 
     def test(data):
-        if not data:
-            return
-        topic, content = LEDGER_FIRST[data[0] // 2 % len(LEDGER_FIRST)], data[1:]
-        if data[0] % 2:  # No fuzzer guesses checksums, so half the inputs get sound ones.
-            content = MAGIC + b"".join(map(frame, content.split(b"|-|")))
-        scratch.path(topic).write_bytes(content)
-        found = list(read_log(scratch.folder, Verdict(), [topic]))
-        if found:
-            audit([each for each in records if each[0] is not topic] + found, run)
+        topic = LEDGER_FIRST[sum(data[:1]) % len(LEDGER_FIRST)]
+        kept = [each for each in records if each[0] is not topic]
+        audit(kept + [(topic, raw) for raw in data[1:].split(JOINT)], run)
 
-    files = [bytes([2 * i]) + run.path(t).read_bytes() for i, t in enumerate(LEDGER_FIRST)]
-    values = [bytes([2 * i + 1]) + b"|-|".join(run.read(t)) for i, t in enumerate(LEDGER_FIRST)]
-    return test, files + values
+    return test, [bytes([i]) + JOINT.join(run.read(t)) for i, t in enumerate(LEDGER_FIRST)]
 
 
 def ledger_target(run, folder):
@@ -160,6 +173,7 @@ def audit(records, run):
 TARGETS = {
     "event": (event_target, mutate_tree),
     "log": (log_target, None),
+    "replay": (replay_target, None),
     "ledger": (ledger_target, mutate_tree),
     "archive": (archive_target, None),
 }

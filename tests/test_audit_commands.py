@@ -282,6 +282,10 @@ def test_pruning_keeps_the_last_round_whole_and_the_run_extensible(tmp_path):
     run = Run.make(run.root, rounds=4, extend=True, **settings)
     verdict = run.audit()
     assert (verdict.outcome, verdict.recomputed.numbers()) == ("pass", [4])
+    (run.root / "model-round-3.safetensors").write_bytes(run.folder.model.read_bytes())
+    cli("export", run.root, "--out", tmp_path / "run.tar")
+    _, told = cli_json("audit", tmp_path / "run.tar")
+    assert told["failure"]["place"] == "model-round-3.safetensors"
 
 
 def test_pruning_can_keep_every_model(run, tmp_path):

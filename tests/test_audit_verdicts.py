@@ -185,7 +185,7 @@ def test_a_flipped_bit_in_the_sqlite_ledger_fails(run, table, column, where):
         [value] = database.execute(f"SELECT {column} FROM {table} WHERE {where}").fetchone()
         bad = flipped(value, 8 * len(value) - 20)
         database.execute(f"UPDATE {table} SET {column} = ? WHERE {where}", [bad])
-    assert run.audit().failure.reason == "ledgers_disagree"
+    assert "ledger.sqlite" in str(run.audit().failure)
 
 
 @pytest.mark.parametrize("kind", NAMED_KINDS)

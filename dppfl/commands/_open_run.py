@@ -26,11 +26,20 @@ def open_run(run: str, topics: Sequence[Topic] = LEDGER_FIRST) -> Iterator[RunFo
             with unpacked(path) as folder:
                 yield folder
         else:
-            yield run_folder(up_to_date(path, topics))
+            yield run_folder(_with_news(path, topics))
     except BrokenPipeError:  # Output went to `head`, which click knows how to take.
         raise
     except OSError as error:
         raise InputError(str(error)) from None
+
+
+def _with_news(path: Path, topics: Sequence[Topic]) -> Path:
+    try:
+        return up_to_date(path, topics)
+    except InputError as error:
+        if is_agent_folder(path) and (copy := AgentFolder(path).run).log.is_dir():
+            raise InputError(f"{error}. What was copied earlier is in {copy.root}") from None
+        raise
 
 
 def read_trust(run: Path, federation: str | None = None, checkpoint: str | None = None) -> Trust:

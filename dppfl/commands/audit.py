@@ -9,7 +9,6 @@ import click
 from dppfl.schemas.errors import InputError
 
 if TYPE_CHECKING:
-    from dppfl.audit.trust import Trust
     from dppfl.audit.verdict import Verdict
 
 
@@ -121,9 +120,3 @@ def _save_checkpoint(verdict: "Verdict", path: Path) -> None:
         click.echo(f"Wrote a checkpoint to {path}.", err=True)
     else:
         click.echo("No checkpoint was written, since the log does not hold.", err=True)
-
-
-def _trust(run: Path, federation: str | None, checkpoint: str | None) -> "Trust":
-    from dppfl.commands._open_run import read_trust
-
-    return read_trust(run, federation, checkpoint)
