@@ -15,7 +15,7 @@ from dppfl.schemas.task import Weights
 
 
 def model_file_problem(path: Path, state: State) -> str | None:
-    """How the file differs from the model that `state` holds, its frozen tensors and its metadata."""
+    """How the file differs from the model, frozen tensors and metadata that `state` names."""
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
