@@ -9,7 +9,7 @@ from dppfl.schemas.errors import InputError
 from dppfl.schemas.events import Willingness
 from dppfl.schemas.primitives import Frozen, Name
 from dppfl.schemas.rules import FEWEST_CLIENTS, Deadlines, Rules, Seconds
-from dppfl.schemas.settings import Probability, convert_settings
+from dppfl.schemas.settings import Probability, Settings, convert_settings
 
 # The simulator keeps a whole run's log in memory.
 MOST_CLIENTS = 1_000
@@ -101,11 +101,17 @@ class Scenario(Frozen, frozen=True, kw_only=True):
             )
 
 
+# These are passed over, so that a run's own settings file serves as a scenario.
+_OF_A_RUN_ONLY = set(Settings.__struct_fields__) - set(Scenario.__struct_fields__)
+
+
 def parse_scenario(given: Mapping[str, Any]) -> Scenario:
     if "rules" in given:
         raise InputError("unknown setting `rules`: write its keys at the top level")
     rules = {key: value for key, value in given.items() if key in Rules.__struct_fields__}
-    others = {key: value for key, value in given.items() if key not in rules}
+    others = {key: value for key, value in given.items() if key not in {*rules, *_OF_A_RUN_ONLY}}
+    if "fabric" in given:
+        others.setdefault("ledger", "fabric")
     script = others.get("script", [])
     if not isinstance(script, list) or not all(isinstance(step, dict) for step in script):
         raise InputError("write each scripted fault under a [[script]] heading of its own")

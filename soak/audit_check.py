@@ -18,7 +18,8 @@ Records = list[tuple[Topic, bytes]]
 _CARRIED = ("member_keys", "receipts", "uploads", "mask_sums")
 
 
-def check_audit(world: World) -> None:
+def check_audit(world: World) -> str:
+    """Returns the change that was tried."""
     dice, chain, vectors = world.clock.dice, world.ledger.chain, world.broker.vectors
     records = _shuffled(world, dice)
     verdict = replay(records, vectors)
@@ -31,7 +32,6 @@ def check_audit(world: World) -> None:
     height = dice.randrange(1, chain.height)
     entries = [event for event in world.witness.entries if event.payload.height >= height]
     change = dice.choice(("entry_changed", "named_event_changed", "tail_cut"))
-    world.weather.struck[f"log_{change}"] += 1
     if change == "tail_cut":
         records = _cut(records, entries)
         due = {Outcome.INCOMPLETE}
@@ -55,6 +55,7 @@ def check_audit(world: World) -> None:
     outcome = replay(records, vectors, trust=trust).outcome
     problem = f"the verdict is {outcome} after this at entry {height}: {change.replace('_', ' ')}"
     demand(outcome in due, AUDITABLE, problem)
+    return change
 
 
 def flipped(raw: bytes, bit: int) -> bytes:

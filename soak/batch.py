@@ -14,6 +14,7 @@ from dppfl.soak.report import Report
 from dppfl.soak.simulation import simulate
 from dppfl.soak.worlds import draw_scenario
 
+MOST_HEARTBEATS = 20_000_000
 _SEEDS_WORTH_A_PROCESS = 10
 
 
@@ -49,6 +50,14 @@ def _simulate(
 def require_workable(scenario: Scenario) -> None:
     if problem := rules_problem(scenario.rules, scenario.clients):
         raise InputError(problem)
+    timing, deadlines = scenario.timing, scenario.deadlines
+    seconds = scenario.rounds * (timing.slow_train + 10 * (timing.slow_delay + timing.vector))
+    seconds += sum(step.seconds or 0 for step in scenario.script)
+    if (beats := scenario.clients * seconds / deadlines.heartbeat) > MOST_HEARTBEATS:
+        raise InputError(
+            f"one seed would sign about {beats:,.0f} heartbeats, and the limit is"
+            f" {MOST_HEARTBEATS:,}: simulate fewer `rounds`, or lengthen `deadlines.silence`"
+        )
     parties = standard_parties(scenario.clients, scenario.rules.members)
     for number, step in enumerate(scenario.script, 1):
         if step.agent is not None and step.agent not in parties:

@@ -66,6 +66,7 @@ class Host(Machine):
         self.lie: Callable[[Message], list[Message]] | None = None
         self.on_refusal: Callable[[Event[Any]], None] = lambda _: None
         self.agent: Agent | None = None
+        self.overtaken = 0  # Records that arrived after a later one.
         # What is on disk.
         self.memory = b""
         self.vectors = MemoryVectors()
@@ -102,7 +103,7 @@ class Host(Machine):
         self.intake.refused = refused
         self._expected: set[VectorRef] = set()
         self._waiting: dict[VectorRef, list[Job]] = {}
-        self._armed = math.inf
+        self._armed, self._newest = math.inf, 0.0
         self._round = self._bookmark.state.round.number
         self._replay_from = self._bookmark.state.standing.model.round
         if world.scenario.ledger == "fabric" and self.role is not Role.COMMITTER:
@@ -178,6 +179,8 @@ class Host(Machine):
 
     def _take_record(self, log: Log, position: int) -> None:
         record = log.records[position]
+        self.overtaken += log.times[position] < self._newest
+        self._newest = max(self._newest, log.times[position])
         if not isinstance(record, Parcel):
             self._take_event(log.topic, record)
         elif record.vector in self._expected:

@@ -128,7 +128,10 @@ class LedgerChecks:
         if counted:
             divisor = sum(weights[name] for name in counted) * 2**before.encoding.fractional_bits
             change = self._server_step(before, total / divisor)
-        close = np.allclose(np.subtract(model, base), change, rtol=1e-4, atol=2e-5)
+        # Floats round, and so do the optimiser's moments, which are kept in float32.
+        leeway = 1e-5 * (abs(change) + (before.rules.server.learning_rate or 1))
+        leeway += [2**-23 * abs(value) if isinstance(value, float) else 0 for value in model]
+        close = (abs(np.subtract(model, base) - change) <= leeway).all()
         demand(close, EXACT_SUM, f"round {number}'s model does not follow from its sum")
         self.bases[number + 1] = model
 

@@ -35,6 +35,8 @@ class Nemesis:
     def __init__(self, world: World, hosts: dict[str, Host], watch: RoundWatch) -> None:
         self._world, self._hosts, self._watch = world, hosts, watch
         self._clock, self._dice, self._weather = world.clock, world.clock.dice, world.weather
+        self.busy_until = 0.0  # When the last fault that has an end will be over.
+        self._played = 0
         self._step: tuple[int, Phase] | None = None
         self._planned: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
         self._cures: list[Callable[[], None]] = []
@@ -63,9 +65,9 @@ class Nemesis:
         self._disarm()
         for cure in list(self._cures):
             cure()
-
-    def unplayed(self) -> list[Scripted]:
-        return [scripted for step in self._script.values() for scripted in step]
+        self.busy_until = 0.0
+        if missed := len(self._world.scenario.script) - self._played:
+            self._weather.struck["scripted_but_never_reached"] += missed
 
     def _disarm(self) -> None:
         self._planned.clear()
@@ -146,6 +148,7 @@ class Nemesis:
     def _play(self, scripted: Scripted) -> None:
         if self._weather.healed:
             return
+        self._played += 1
         seconds = scripted.seconds or math.inf
         if scripted.agent is None:
             self._stop_ledger(seconds)
@@ -198,5 +201,6 @@ class Nemesis:
 
         self._cures.append(cure)
         if seconds < math.inf:
+            self.busy_until = max(self.busy_until, self._clock.now + seconds)
             self._clock.after(seconds, cure)
         return cure

@@ -78,10 +78,12 @@ class Log:
         self.topic = topic
         self.records: list[Any] = []
         self.readers: dict[str, Callable[[], None]] = {}
+        self.times: list[float] = []
         self._rounds: list[int] = []
 
-    def append(self, record: Record, round: int) -> None:
+    def append(self, record: Record, round: int = 0, seconds: float = 0.0) -> None:
         self.records.append(record)
+        self.times.append(seconds)
         self._rounds.append(round)
         for wake in self.readers.values():
             wake()
@@ -97,7 +99,7 @@ class Ledger:
     def __init__(self, genesis: Event[Any], checks_sums: bool) -> None:
         self.first = self.chain = SharedChain.of(SharedChain.begin(genesis.raw))
         self.log = Log(Topic.LEDGER)
-        self.log.append(genesis.raw, 0)
+        self.log.append(genesis.raw)
         self.states = [self.chain.state]  # After each decision.
         self.outages = 0
         self.on_entry: Callable[[Event[Any]], None] = lambda _: None
@@ -113,7 +115,7 @@ class Ledger:
         self.chain = self.chain.extended(decision.raw, self._verifier)
         self._recorded.add(decision.raw)
         self.states.append(self.chain.state)
-        self.log.append(decision.raw, 0)
+        self.log.append(decision.raw)
         self.on_entry(decision)
 
 
@@ -134,7 +136,7 @@ class Broker:
     def append(self, topic: Topic, key: str, record: Record) -> None:
         logs = self.logs[topic]
         log = logs[zlib.crc32(key.encode()) % len(logs)]
-        log.append(record, self._ledger.chain.state.round.number)
+        log.append(record, self._ledger.chain.state.round.number, self._clock.now)
         if isinstance(record, Parcel) and not self.vectors.has(record.vector):
             self.vectors.held[record.vector] = record.data
 

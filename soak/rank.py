@@ -43,11 +43,13 @@ def learnable(rows: Iterable[Row], known: set[bytes], prime: int) -> list[Row]:
     return [row for pivot, row in pivots.items() if not isinstance(pivot, bytes)]
 
 
-def check_round(witness: Witness, number: int, base: Sequence[float], committed: bool) -> bool:
-    """Returns whether a coalition at the threshold was shown to learn more."""
-    secrets = witness.rounds[number]
+def check_round(
+    witness: Witness, number: int, base: Sequence[float], committed: bool
+) -> Counter[str]:
+    """Returns how many coalitions were tried."""
+    secrets, tried = witness.rounds[number], Counter[str]()
     if not secrets.uploads:
-        return False
+        return tried
     state, sealed = secrets.uploads[0][0].state, witness.seals.get(number)
     prime, threshold = state.encoding.field.prime, state.rules.threshold
     rows = [_upload_row(job, data, base) for job, data in secrets.uploads]
@@ -64,16 +66,18 @@ def check_round(witness: Witness, number: int, base: Sequence[float], committed:
 
     # A smaller coalition knows less than one of these.
     for coalition in itertools.combinations(state.charter.members, threshold - 1):
+        tried["coalitions_below_threshold"] += 1
         count, beyond = learnt_by(coalition)
         who = f"in round {number}, {' with '.join(coalition)}"
         demand(not beyond, ONLY_THE_SUM, f"{who} can solve for more than the sealed sum")
         yields = count == len(allowed) or not committed or number in witness.spoilt
         demand(yields, ONLY_THE_SUM, f"{who} cannot even solve for the sealed sum")
     if not sealed or number in witness.spoilt or len(sealed.round.complete) == len(allowed):
-        return False
+        return tried
+    tried["coalitions_at_threshold"] += 1
     problem = f"in round {number}, {threshold} members learn no more, so this test cannot fail"
     demand(learnt_by(sealed.round.members[:threshold])[1], ONLY_THE_SUM, problem)
-    return True
+    return tried
 
 
 def _upload_row(job: MaskUpdate, data: Bytes, base: Sequence[float]) -> Row:

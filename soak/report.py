@@ -41,6 +41,7 @@ class Report:
     skips: Counter[str] = field(default_factory=Counter)
     drops: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
+    checks: Counter[str] = field(default_factory=Counter)
     refused: Counter[str] = field(default_factory=Counter)
     # For each phase, how often it took each time. Three digits keep this small on any run.
     seconds: Counter[tuple[str, float]] = field(default_factory=Counter)
@@ -91,6 +92,8 @@ class Report:
             "skip_reasons": _largest_first(self.skips),
             "drop_reasons": _largest_first(self.drops),
             "faults": _largest_first(self.faults),
+            "reordered_deliveries": totals["reordered"],
+            "checks": _largest_first(self.checks),
             "refused_events": _largest_first(self.refused),
         }
 

@@ -28,6 +28,7 @@ from dppfl.soak.task import DiceTask
 from dppfl.soak.witness import Witness
 
 CALM_ROUNDS = 6  # One of these must be flawless. A bench lasts three.
+LONGEST_CAP_S = 3600.0  # Waiting out a longer one would take millions of heartbeats.
 CLOCK_DRIFT = 0.02
 # A calm round may still leave a client out for these.
 _BY_DESIGN = {DropReason.BENCHED, DropReason.COHORT_INCOMPLETE, DropReason.COHORT_REJECTED}
@@ -51,7 +52,7 @@ class Simulation:
     def __init__(self, scenario: Scenario, seed: int, clock: Clock, report: Report) -> None:
         self._seed, self._clock, self._report = seed, clock, report
         weather = Weather(clock, scenario, report.faults)
-        task = DiceTask(seed, weather)
+        task = DiceTask(seed, weather, scenario.rules.range)
         cast = Cast(scenario, seed, task)
         ledger = Ledger(cast.genesis, checks_sums=scenario.ledger == "fabric")
         broker = Broker(clock, weather, ledger, scenario.bus_partitions)
@@ -138,16 +139,15 @@ class Simulation:
         clock, state, timing = self._clock, self._state, self.world.scenario.timing
         caps, now = state.standing.deadlines, state.round
         phase = PHASE_OF[now.stage]
-        longest = {
-            "open": caps.escrow + caps.join,
-            "train": caps.escrow + LONGEST_SPELL * timing.slow_train,
-            "upload": caps.upload,
-            "recover": caps.recover,
-        }[phase]
+        cap = {"open": caps.escrow + caps.join, "train": caps.escrow}.get(phase)
         pieces = len(state.committee.holder_sets) * max(1, len(state.roster.cohorts))
-        slack = 4 * caps.silence + 2 * LONGEST_SPELL * timing.slow_delay
-        slack += (50 + pieces) * (timing.delay + timing.vector)
-        if clock.now - self._moved_at > longest + slack:
+        longest = (
+            min(cap or getattr(caps, phase), LONGEST_CAP_S)
+            + 4 * caps.silence
+            + LONGEST_SPELL * (2 * timing.slow_delay + timing.slow_train * (phase == "train"))
+            + (50 + 2 * pieces) * (timing.delay + timing.vector)
+        )
+        if clock.now - max(self._moved_at, self._nemesis.busy_until) > longest:
             where = f"round {now.number} waits in its {phase} phase"
             demand(not self.world.weather.healed, PROGRESS, f"with no fault left, {where}")
             self._report.stalls.append(f"seed {self._seed}: {where}")
@@ -161,18 +161,19 @@ class Simulation:
         return all(h.agent and h.intake.chain.height == height for h in self.hosts.values())
 
     def _check_the_end(self) -> None:
-        world, witness = self.world, self.world.witness
+        world, witness, checks = self.world, self.world.witness, self._report.checks
+        checks["exact_sums"] += len(self._committed)
         for number in list(witness.rounds):
             base = self._checks.bases.get(number, ())
-            rank.check_round(witness, number, base, number in self._committed)
+            checks.update(rank.check_round(witness, number, base, number in self._committed))
         leaks.check_secrets(world)
         secrets = {secret for drawn in witness.drawn.values() for secret in drawn}
-        clients = [host for host in self.hosts.values() if host.role is Role.CLIENT]
         for host in self.hosts.values():
+            self._report.totals["reordered"] += host.overtaken
             self._report.refused += Counter({str(k): n for k, n in host.intake.refused.items()})
-            if host not in clients[2:]:
+            if host.role is not Role.CLIENT or host.name in ("client-0", "client-1"):
                 leaks.check_memory(host, secrets)
-        check_audit(world)
+        checks[f"audits_after_{check_audit(world)}"] += 1
 
 
 def _describe(event: Event[Any], before: State, after: State) -> str:

@@ -11,7 +11,8 @@ LARGEST_CHANGE = 4.0
 
 
 class DiceTask:
-    def __init__(self, seed: int, weather: Weather) -> None:
+    def __init__(self, seed: int, weather: Weather, declared_range: float | None) -> None:
+        self._reach = min(declared_range or LARGEST_CHANGE, LARGEST_CHANGE)
         self._seed, self._weather = seed, weather
         self._dice = random.Random(f"task {seed}")
 
@@ -23,9 +24,10 @@ class DiceTask:
         }
 
     def train(self, weights: Weights, context: Context) -> Weights:
-        for name in ("weight", "running_var"):
-            weights[name] += [self._dice.uniform(-3.9, 3.9) for _ in weights[name]]
-        weights["steps"] += self._dice.randint(0, 3)
+        # Rounding to float32 can double a tiny change.
+        for name, reach in (("weight", 0.99 * self._reach), ("running_var", 0.45 * self._reach)):
+            weights[name] += [self._dice.uniform(-reach, reach) for _ in weights[name]]
+        weights["steps"] += self._dice.randint(0, int(self._reach))
         if self._weather.strikes("task_failure", self._weather.faults.task_failure):
             weights["weight"][0] = self._dice.choice([np.nan, np.inf, 1e30])
             if self._dice.random() < 0.25:
@@ -40,5 +42,5 @@ class DiceTask:
         return float(weights["weight"][0] % 1)
 
     def holdout_score(self, weights: Weights) -> float:
-        # Noise on the scale of the default tolerance: about one cohort in twenty is rejected.
+        # Noise on the scale of the default tolerance: now and then a cohort is rejected.
         return 0.03 * float(weights["weight"][1] % 1)

@@ -1,0 +1,83 @@
+"""The simulator's fixed seeds, and what makes its verdict worth having."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from soak_support import CI_SEEDS, Drill
+
+from dppfl.schemas.scenario import parse_scenario
+from dppfl.soak.batch import simulate_many
+from dppfl.soak.rank import learnable
+from dppfl.soak.report import Report
+from dppfl.soak.simulation import simulate
+from dppfl.soak.worlds import draw_scenario
+
+
+@pytest.fixture(scope="module")
+def found():
+    total = Report()
+    for report in simulate_many(None, CI_SEEDS, jobs=1):
+        total.add(report)
+    return total
+
+
+def test_the_fixed_seeds_hold(found):
+    assert found.seeds == len(CI_SEEDS)
+    assert [(f.seed, f.invariant, f.detail) for f in found.failures] == []
+
+
+def test_the_fixed_seeds_meet_every_kind_of_fault_and_outcome(found):
+    assert found.faults.keys() >= {
+        "lost_message", "lost_heartbeat", "duplicate", "crash", "pause", "partition", "dropout",
+        "clock_jump", "ledger_outage", "unknown_outcome", "task_failure", "event_forged",
+        "event_replayed", "event_bit_flipped", "lie_second_decision", "lie_corrupt_vector",
+        "fork_second_seal", "order_enrol", "order_revoke", "order_amend", "order_abandon",
+    }  # fmt: skip
+    outcomes = ("committed", "skipped", "abandoned", "regroupings", "recoveries")
+    assert all(found.totals[outcome] for outcome in outcomes)
+    assert found.refused.keys() >= {"forged", "duplicate", "stale", "malformed", "wrong_role"}
+    assert found.checks["coalitions_at_threshold"] > 50
+
+
+def test_the_fixed_seeds_cover_every_mode():
+    rules = [draw_scenario(seed).rules for seed in CI_SEEDS]
+    assert {each.field for each in rules} == {"standard", "compact"}
+    assert {each.weighting for each in rules} == {"equal", "samples"}
+    assert {each.server.optimizer for each in rules} == {"average", "momentum", "adam"}
+    assert sum(bool(each.cohort_size) for each in rules) >= 10
+
+
+def test_a_seed_gives_the_same_timeline_in_another_process():
+    def timeline(hash_seed):
+        command = [sys.executable, "-m", "dppfl", "soak", "--seeds", "8", "--timeline", "--json"]
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
+        return done.stderr, done.stdout
+
+    first = timeline("1")
+    assert "records Commit in round" in first[0]
+    assert first == timeline("2")
+
+
+def test_clients_that_stay_online_are_counted_despite_heavy_dropout():
+    report = simulate(parse_scenario({"clients": 20, "dropout": 0.3, "rounds": 60}), 0).as_json()
+    assert report["passed"] and report["regroupings"] > 30
+    assert report["share_counted"] < 0.8
+    assert report["share_of_online_counted"] >= 0.95
+
+
+def test_agents_hold_nothing_more_after_many_rounds():
+    # The last check compares each agent with one that has just started, to within 30 objects.
+    drill = Drill(clients=3, rounds=100, timing={"train": 0.1})
+    assert len(drill.records()) > 100
+
+
+def test_elimination_finds_exactly_what_can_be_solved_for():
+    mask_a, mask_b, share = b"a", b"b", b"share"
+    uploads = [{"a": 1, mask_a: 1, share: 1}, {"b": 1, mask_b: 1, share: -1}]
+    assert learnable(uploads, set(), 101) == []
+    assert learnable([*uploads, {mask_a: 1, mask_b: 1}], set(), 101) == [{"a": 1, "b": 1}]
+    assert learnable(uploads, {mask_a, mask_b}, 101) == [{"a": 1, "b": 1}]
+    assert len(learnable(uploads, {mask_a, mask_b, share}, 101)) == 2
