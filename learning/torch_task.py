@@ -257,10 +257,16 @@ class TorchTask:
             return score_batches(model, self._batches(data, size, shuffle=False), self._metric)
 
     def _batches(self, data: Data, size: int, *, shuffle: bool) -> Iterator[Any]:
+        device, dtype = self._state.device, self._state.dtype
+        # A 16-bit model needs 16-bit inputs, but rounding the targets would change the problem.
+        exact_targets = dtype in (torch.float16, torch.bfloat16) and self._step is None
         empty = True
         for batch in batches(data, size, self._collate, shuffle=shuffle):
             empty = False
-            yield move(batch, self._state.device, self._state.dtype)
+            moved = move(batch, device, dtype)
+            if exact_targets and isinstance(batch, tuple | list):
+                moved = [*moved[:-1], move(batch[-1], device, torch.float32)]
+            yield moved
         if empty:
             raise InputError("the data gave no batch: it is used up, or `drop_last` drops it all")
 

@@ -71,10 +71,9 @@ def _arguments_for(
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"the task file {path} does not exist")
-    # As when the file runs as a script, it can import its neighbours. They come last on the path,
-    # so that one named like a library does not break a later import of ours.
+    # As when the file runs as a script, its neighbours come before installed packages.
     if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)
+        sys.path.insert(0, folder)
     spec = importlib.util.spec_from_file_location(f"dppfl_task_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

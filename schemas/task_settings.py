@@ -11,6 +11,8 @@ Positive = Annotated[float, Meta(gt=0, le=1e6)]
 Count = Annotated[int, Meta(ge=1, le=10**9)]
 CountOrZero = Annotated[int, Meta(ge=0, le=10**9)]
 
+USUAL_ALPHA = 0.5
+
 
 class MnistSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """The built-in task. What is left as None follows from the model and the data."""
@@ -24,7 +26,7 @@ class MnistSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     schedule: Literal["constant", "cosine", "linear"] | None = None
     bfloat16: bool = False  # The CNN's arithmetic. Quicker only on hardware that has it.
     split: Literal["iid", "dirichlet"] = "iid"
-    alpha: Positive = 0.5  # Of the Dirichlet split: the smaller, the more the clients differ.
+    alpha: Positive = USUAL_ALPHA  # The smaller, the more a Dirichlet split's clients differ.
     validation: Count | None = None  # Training images set aside for all to score on.
     holdout: CountOrZero | None = None  # Training images set aside for the cohort gate.
     mirror: Annotated[str, Meta(pattern=r"\Ahttps?://")] = (
@@ -39,6 +41,8 @@ class MnistSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
             )
         if self.epochs and self.steps:
             raise ValueError("set `epochs` or `steps`, not both")
+        if self.split == "iid" and self.alpha != USUAL_ALPHA:
+            raise ValueError('`alpha` is for `split = "dirichlet"`')
         if self.bfloat16 and (self.model, self.training) != ("cnn", "epochs"):
             raise ValueError('`bfloat16` is for `model = "cnn"` with `training = "epochs"`')
 

@@ -171,6 +171,7 @@ def test_a_wrong_download_is_not_kept(tmp_path, folder, mirror, served, message)
     [
         ({"model": "rnn"}, "model"),
         ({"alpha": 0}, "alpha"),
+        ({"alpha": 0.1}, "dirichlet"),
         ({"learning_rate": float("inf")}, "learning_rate"),
         ({"learning_rate": float("nan")}, "learning_rate"),
         ({"epoch": 2}, "epoch"),

@@ -117,6 +117,12 @@ def test_steps_too_small_for_bfloat16_add_up():
     assert trained_once(task)["weight"].item() == 0.75
 
 
+def test_targets_are_not_rounded_to_the_models_type():
+    data = TensorDataset(torch.ones(1, 8), torch.tensor([1001.0]))
+    task = TorchTask(lambda: linear().bfloat16(), [data], data, metric=lambda _, targets: targets)
+    assert task.evaluate(task.initial_weights()) == 1001
+
+
 def frozen_backbone():
     return nn.Sequential(normed()[:3].requires_grad_(False), nn.Linear(16, 3))
 
