@@ -106,6 +106,8 @@ _OF_A_RUN_ONLY = set(Settings.__struct_fields__) - set(Scenario.__struct_fields_
 
 
 def parse_scenario(given: Mapping[str, Any]) -> Scenario:
+    if not given:
+        raise InputError("the scenario is empty; give at least one setting, such as `clients`")
     if "rules" in given:
         raise InputError("unknown setting `rules`: write its keys at the top level")
     rules = {key: value for key, value in given.items() if key in Rules.__struct_fields__}
@@ -120,7 +122,7 @@ def parse_scenario(given: Mapping[str, Any]) -> Scenario:
 
 
 def _parse_step(number: int, step: dict[str, Any]) -> Scripted:
-    plain = {key.strip().lower(): value for key, value in step.items()}
+    plain = {k.strip().lower(): v.lower() if isinstance(v, str) else v for k, v in step.items()}
     try:
         if len(plain) < len(step):
             raise InputError("a key is set twice")

@@ -139,7 +139,7 @@ class LedgerChecks:
         if state.rules.weighting == "equal":
             return dict.fromkeys(self._announced, 1.0)
         counts = {n: self._task.samples(state.roster.parties[n].index) for n in self._announced}
-        capped = {}
+        capped: dict[str, int] = {}
         for crowd in [c for c in state.roster.cohorts if c[0] in counts] or [tuple(counts)]:
             total = sum(counts[name] for name in crowd)
             capped |= {name: min(counts[name], total - counts[name]) for name in crowd}

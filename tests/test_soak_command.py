@@ -48,7 +48,7 @@ def test_the_example_shows_its_recovery_and_its_outage(soak, report):
 
 
 def test_a_longer_silence_rides_out_a_pause_that_a_shorter_one_does_not(report):
-    text = SMALL + step(fault="pause", agent="client-1", round=2, phase="train", seconds=25)
+    text = SMALL + step(Fault="Pause", agent="client-1", round=2, phase="train", seconds=25)
     assert report(text)["drop_reasons"] == {"absent": 2}
     assert report(text, "--set", "deadlines.silence=40")["drop_reasons"] == {}
 
@@ -82,6 +82,7 @@ def test_a_failure_comes_with_its_timeline_and_the_command_that_repeats_it(monke
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "the scenario is empty"),
         ("clients = 2", "`clients`"),
         ("threshold = 4", "threshold (4) exceeds members (3)"),
         ("min_clients = 30", "min_clients (30) exceeds clients (20)"),
