@@ -71,6 +71,7 @@ class Network:
             "FABRIC_CFG_PATH": str(self.folder / f"peer{number}"),
             "CORE_PEER_ADDRESS": self.local_address(f"peer{number}"),
             "CORE_PEER_MSPCONFIGPATH": str(self.user(f"org{number}", "Admin") / "msp"),
+            "FABRIC_LOGGING_SPEC": "warning",  # Else a page of gRPC's notes buries each answer.
         }
 
 
