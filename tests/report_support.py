@@ -1,0 +1,56 @@
+"""Small real runs for the report's tests."""
+
+import numpy as np
+from audit_support import Drift, Run
+
+from dppfl.audit.report_rounds import RunHistory
+from dppfl.schemas.errors import RunError
+
+PATIENT = {"silence": 60, "join": 60}
+
+
+class Troubled(Drift):
+    """Client 1 sends NaN in round 2, and round 3 is skipped because most clients fail."""
+
+    def train(self, weights, context):
+        if context.round == 3 and context.client > 0:
+            raise ValueError("no data today")
+        if (context.round, context.client) == (2, 1):
+            weights["weight"][0] = np.nan
+        return super().train(weights, context)
+
+    def privacy_spent(self, context):
+        return 0.5 * context.round + 0.125 * context.client, 1e-5
+
+
+class Broken(Drift):
+    def train(self, weights, context):
+        raise ValueError("no data")
+
+
+class Poisoned(Drift):
+    """Client 5 spoils the second cohort."""
+
+    def train(self, weights, context):
+        weights["weight"] += -5 if context.client == 5 else 0.1
+        return weights
+
+    def holdout_score(self, weights):
+        return float(1 / (1 + abs(weights["weight"][0] - 1)))
+
+
+def patient_run(root, task=None, **settings):
+    return Run.make(root, task, deadlines=PATIENT, **settings)
+
+
+def stopped_run(root):
+    try:
+        patient_run(root, Broken(), clients=3)
+    except RunError:
+        return Run.at(root)
+    raise AssertionError("a run with no working client went on")
+
+
+def history_of(run):
+    history = RunHistory()
+    return history, run.audit(on_round=history.add)
