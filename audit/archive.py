@@ -21,6 +21,7 @@ from dppfl.audit.log_files import (
     ROUND_NAME,
     VECTOR_NAME,
     StoredVectors,
+    delete_files,
     require_room,
 )
 from dppfl.audit.prune_mark import mark_path
@@ -79,9 +80,7 @@ def _files_of(folder: RunFolder) -> Iterator[Path]:
     def candidates() -> Iterator[Path]:
         yield from filter(os.path.lexists, _plain_files(folder))
         yield from (p for p in folder.root.iterdir() if EARLIER_MODEL_NAME.fullmatch(p.name))
-        vectors = StoredVectors(folder.vectors)
-        for round in vectors.rounds():
-            yield from vectors.files(round)
+        yield from StoredVectors(folder.vectors).all_files()
 
     for path in candidates():
         # A link in a stranger's folder could pull one of the exporter's own files in.
@@ -118,7 +117,9 @@ def unpacked(archive: Path) -> Iterator[RunFolder]:
             raise InputError(f"cannot unpack {archive}: {error}") from None
         except _BadArchiveError as error:
             raise InputError(f"{archive} {error}") from None
-        yield RunFolder(scratch / _ROOT.root)
+        folder = RunFolder(scratch / _ROOT.root)
+        yield folder
+        delete_files(StoredVectors(folder.vectors).all_files())
 
 
 class _BadArchiveError(Exception):

@@ -1,9 +1,11 @@
 """Reading a run's folder, which may be live, read-only, damaged or a stranger's."""
 
 import contextlib
+import itertools
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from blake3 import blake3
@@ -22,6 +24,7 @@ from dppfl.schemas.topics import LOGGED_TOPICS, Topic
 
 # What an entry names was stored before it. So with the ledger read first, a live log has no gaps.
 LEDGER_FIRST = (Topic.LEDGER, *(topic for topic in LOGGED_TOPICS if topic is not Topic.LEDGER))
+_DELETING_THREADS = 16
 ROUND_NAME = re.compile(r"[0-9]{6,16}")
 VECTOR_NAME = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]{0,63})\.([0-9a-f]{32})")
 EARLIER_MODEL_NAME = re.compile(r"model-round-[0-9]{1,16}\.safetensors")  # Of an extended run.
@@ -93,10 +96,22 @@ class StoredVectors(VectorFolder):
         folders = self.folder.iterdir() if self.folder.is_dir() else ()
         return sorted({int(each.name) for each in folders if ROUND_NAME.fullmatch(each.name)})
 
+    def all_files(self) -> Iterator[Path]:
+        for round in self.rounds():
+            yield from self.files(round)
+
     def files(self, round: int) -> list[Path]:
         folder = self.round_folder(round)
         found = folder.iterdir() if folder.is_dir() else ()
         return sorted(path for path in found if VECTOR_NAME.fullmatch(path.name) and path.is_file())
+
+
+def delete_files(paths: Iterable[Path]) -> None:
+    """Each deletion waits for the disk, so many at once are about ten times as fast."""
+    remaining = iter(paths)
+    with ThreadPoolExecutor(_DELETING_THREADS) as pool:
+        while batch := list(itertools.islice(remaining, 64 * _DELETING_THREADS)):
+            list(pool.map(Path.unlink, batch))
 
 
 def matches_its_name(vector_file: Path, most_bytes: int) -> bool:

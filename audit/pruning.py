@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dppfl.audit.folder import FolderAudit
-from dppfl.audit.log_files import StoredVectors
+from dppfl.audit.log_files import StoredVectors, delete_files
 from dppfl.audit.presenting import printable
 from dppfl.audit.prune_mark import mark_pruned, pruned_through
 from dppfl.audit.rounds import RoundReport
@@ -42,8 +42,7 @@ class Pruning:
             if (path := next(files, None)) is None:
                 raise RunError(f"the disk is too full to mark {self.folder.root} as pruned")
             path.unlink()
-        for path in files:
-            path.unlink()
+        delete_files(files)
         for round_folder in {path.parent for path in self.files}:
             with contextlib.suppress(OSError):  # It still holds a model.
                 round_folder.rmdir()

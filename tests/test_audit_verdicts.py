@@ -1,8 +1,10 @@
 """The audit passes on honest runs, and catches every kind of change to one."""
 
 import contextlib
+import gc
 import random
 import sqlite3
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ from dppfl.schemas.errors import InputError
 from dppfl.schemas.primitives import OPERATOR
 from dppfl.schemas.topics import LOGGED_TOPICS, Topic
 
+NOT_PATHLIB = tracemalloc.Filter(False, "*pathlib*")
 NAMED_KINDS = [
     *(events.MemberKey, events.Ready, events.Receipts, events.Upload, events.MaskSum),
     *(events.NewModel, events.NewMoments, decisions.Open, decisions.Group, decisions.Seal),
@@ -356,3 +359,23 @@ def test_a_checkpoint_that_the_committer_did_not_sign_is_refused(honest):
     forged = honest.resigned(honest.events(events.Entry)[3], key_of="coordinator")
     with pytest.raises(InputError, match="not the committer's"):
         honest.audit(trust=Trust(checkpoint=forged))
+
+
+def test_memory_does_not_grow_with_the_rounds(tmp_path):
+    run, held = Run.make(tmp_path / "run", clients=3, rounds=25), []
+
+    def note(report):
+        if report.number in (5, 25):
+            gc.collect()
+            # Paths intern their names, and that table grows in leaps.
+            traces = tracemalloc.take_snapshot().filter_traces([NOT_PATHLIB]).traces
+            held.append(sum(trace.size for trace in traces))
+
+    run.audit()  # Fills the interpreter's own caches.
+    tracemalloc.start()
+    try:
+        assert run.audit(on_round=note).outcome == "pass"
+    finally:
+        tracemalloc.stop()
+    one_round = sum(len(raw) for _, raw in run.records()) / 25
+    assert held[1] - held[0] < 2 * one_round
