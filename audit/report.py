@@ -229,7 +229,7 @@ def _described(outcome: str) -> dict[str, object]:
 
 def _spread_chart(spreads: Sequence[Spread | None]) -> charts.Chart | None:
     series = {
-        name: [spread and getattr(spread, name) for spread in spreads]
+        name: [getattr(spread, name) if spread else None for spread in spreads]
         for name in ("highest", "median", "lowest")
     }
     if series["highest"] == series["lowest"]:
