@@ -206,9 +206,10 @@ class _RunView:
             yield f"The old model's hold-out score was {score(row.holdout_score)}."
         for verdict in ("rejected", "accepted"):
             told = [
-                f"{c.cohort} ({score(c.score_alone)} alone, {score(c.score_joined)} joined)"
-                for c in row.cohorts
-                if c.verdict == verdict
+                f"{each.cohort} ({score(each.score_alone)} alone"
+                + (")" if each.score_joined is None else f", {score(each.score_joined)} joined)")
+                for each in row.cohorts
+                if each.verdict == verdict
             ]
             if told:
                 yield f"Cohorts {verdict}: {some_of(told)}."

@@ -16,7 +16,7 @@ KINDS = {
     "excluded": "left out",
     "dropped": "dropped out",
     "declined": "sat out",
-    "refused": "failed a check",
+    "refused": "rejected",
 }
 
 # Each reason's kind and meaning.

@@ -105,7 +105,12 @@ def test_a_run_that_has_only_begun_gets_a_page(run, entries):
 
 def test_a_run_that_committed_nothing_says_why(tmp_path):
     page = page_of(stopped_run(tmp_path / "run"))
-    for words in ("No round has committed", "every client failed", "task error", "0 of 3"):
+    for words in (
+        "No round has committed",
+        "itself failed: every client failed",
+        "task error",
+        "0 of 3",
+    ):
         assert words in page
 
 
