@@ -20,6 +20,7 @@ from dppfl.protocol.chain import Chain
 from dppfl.schemas.agent_settings import AGENT_FORMAT, AgentSettings
 from dppfl.schemas.envelope import Signer
 from dppfl.schemas.errors import InputError
+from dppfl.schemas.primitives import OPERATOR
 from dppfl.schemas.reasons import RefusedError
 from dppfl.schemas.settings import convert_settings, merged, read_toml
 
@@ -140,6 +141,11 @@ class AgentFolder:
             serialization.NoEncryption(),
         )
         write_atomically(self.key_file, pem, 0o600)
+
+
+def operator_folder(path: Path) -> AgentFolder:
+    """The folder that `dppfl init` made stands for the operator's folder within it."""
+    return AgentFolder(path / OPERATOR if is_agent_folder(path / OPERATOR) else path)
 
 
 def require_private(path: Path | str | None) -> None:

@@ -17,7 +17,7 @@ from dppfl.bus.run_folder import RunFolder, write_atomically
 from dppfl.bus.vector_folder import VectorFolder
 from dppfl.protocol.certificates import read_certificate
 from dppfl.protocol.chain import Chain
-from dppfl.runtime.agent_folder import AgentFolder, is_agent_folder
+from dppfl.runtime.agent_folder import is_agent_folder, operator_folder
 from dppfl.runtime.courier import Courier, is_chunk
 from dppfl.runtime.local_folder import LocalFederation, saved_settings
 from dppfl.runtime.reading import read_between, remote_bus
@@ -51,8 +51,7 @@ class _Progress(Frozen, frozen=True):
 
 def up_to_date(path: Path, topics: Collection[Topic] = LOGGED_TOPICS) -> Path:
     """The run's folder for a run's or an agent's folder, with what its broker has added."""
-    if is_agent_folder(path):
-        agent = AgentFolder(path)
+    if is_agent_folder((agent := operator_folder(path)).root):
         folder, own = agent.run, agent.command_settings()
         url, broker, genesis = own.bus, own.broker, agent.genesis
     elif (saved := _unfinished_run(folder := RunFolder(path))) and saved.bus:

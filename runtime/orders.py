@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -14,14 +15,14 @@ from dppfl.protocol.chain import Chain
 from dppfl.protocol.state import State
 from dppfl.protocol.statements import Verifier
 from dppfl.runtime import local_folder
-from dppfl.runtime.agent_folder import AgentFolder, is_agent_folder
+from dppfl.runtime.agent_folder import operator_folder
 from dppfl.runtime.clock import unix_ms
 from dppfl.runtime.courier import records_for
 from dppfl.runtime.enrolment import authority_in
 from dppfl.runtime.private import exclusive
 from dppfl.runtime.reading import LedgerReader, remote_bus
 from dppfl.schemas.decisions import Order
-from dppfl.schemas.envelope import Signer
+from dppfl.schemas.envelope import Event, Signer
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.primitives import OPERATOR
 from dppfl.schemas.reasons import RefusedError
@@ -30,11 +31,6 @@ from dppfl.schemas.topics import Topic
 
 RECORDING_WAIT_S = 10.0
 _POLL_S = 0.1
-
-
-def operator_folder(path: Path) -> AgentFolder:
-    """The folder that `dppfl init` made stands for the operator's folder within it."""
-    return AgentFolder(path / OPERATOR if is_agent_folder(path / OPERATOR) else path)
 
 
 def give_order(
@@ -49,29 +45,44 @@ def give_order(
     async def give() -> str:
         async with _desk(path, private) as (bus, genesis, signer):
             reader = LedgerReader(bus, Chain.begin(genesis))
-            await reader.chain()
-            chain = await reader.with_waiting_orders()
-            number = chain.state.standing.orders + 1
-            order = signer.sign(draft(chain.state, number), round=0, sent_ms=unix_ms())
-            try:
-                chain.extended(order.raw, Verifier())
-            except RefusedError as refusal:
-                raise InputError(f"the ledger would refuse this order: {refusal}") from None
-            before_sending()
-            records = records_for(signer, order, VectorFolder(path))
-            await bus.publish(Topic.OPERATOR, OPERATOR, list(records))
-            if RunFolder(path).settings.is_file():
-                return f"Order {number} takes effect with `dppfl run --out {path}`."
-            give_up = time.monotonic() + RECORDING_WAIT_S
-            while (await reader.chain()).state.standing.orders < number:
-                if time.monotonic() > give_up:
-                    return (
-                        f"Order {number} waits on the bus, and is recorded once the committer runs."
-                    )
-                await asyncio.sleep(_POLL_S)
-            return f"Order {number} is on the ledger."
+            for attempt in itertools.count():
+                await reader.chain()
+                chain = await reader.with_waiting_orders()
+                number = chain.state.standing.orders + 1
+                order = signer.sign(draft(chain.state, number), round=0, sent_ms=unix_ms())
+                if refusal := _refusal(chain, order):
+                    raise InputError(f"the ledger would refuse this order: {refusal}")
+                if attempt == 0:
+                    before_sending()
+                records = records_for(signer, order, VectorFolder(path))
+                await bus.publish(Topic.OPERATOR, OPERATOR, list(records))
+                if RunFolder(path).settings.is_file():
+                    return f"Order {number} takes effect with `dppfl run --out {path}`."
+                if fate := await _fate(reader, order):
+                    break
+            return f"Order {number} {fate}."
 
     return asyncio.run(give())
+
+
+def _refusal(chain: Chain, order: Event[Order]) -> RefusedError | None:
+    try:
+        chain.extended(order.raw, Verifier())
+    except RefusedError as refusal:
+        return refusal
+    return None
+
+
+async def _fate(reader: LedgerReader, order: Event[Order]) -> str | None:
+    """None if the rounds have overtaken the order, so that it must be drafted again."""
+    give_up, number = time.monotonic() + RECORDING_WAIT_S, order.payload.sequence
+    while (recorded := (chain := await reader.chain()).state.standing.orders) < number:
+        if recorded == number - 1 and _refusal(chain, order):
+            return None
+        if time.monotonic() > give_up:
+            return "waits on the bus, and is recorded once the committer runs"
+        await asyncio.sleep(_POLL_S)
+    return "is on the ledger"
 
 
 @contextlib.asynccontextmanager

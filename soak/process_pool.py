@@ -5,12 +5,16 @@ import os
 import signal
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
+from dppfl.schemas.errors import InputError
+
+DPPFL = (sys.executable, "-m", "dppfl")
 _SAMPLES_TO_JUDGE = 40
 
 
@@ -32,10 +36,13 @@ class Process:
         return self._child.poll() if self._child else None
 
     def start(self) -> None:
-        with self.log.open("ab") as log:
-            self._child = subprocess.Popen(
-                self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
-            )
+        try:
+            with self.log.open("ab") as log:
+                self._child = subprocess.Popen(
+                    self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+                )
+        except OSError as error:
+            raise InputError(f"cannot start the {self.name}: {error}") from None
         self._lives.append([])
 
     def kill(self, seconds: float = 0) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import shutil
 import signal
 import subprocess
@@ -10,8 +11,19 @@ import urllib.error
 import urllib.request
 
 import pytest
-from brokers import bridged, free_port, opened, until, values_in
-from deployments import AGENTS, cli, cli_beside, count_in, init, run_to_end, running, task_in
+from brokers import Cable, bridged, free_port, opened, until, values_in
+from deployments import (
+    AGENTS,
+    TASK,
+    cli,
+    cli_beside,
+    count_in,
+    init,
+    run_agent,
+    run_to_end,
+    running,
+    task_in,
+)
 
 import dppfl
 from dppfl.bus.disk import read_records, topic_path
@@ -38,13 +50,14 @@ def federation_of(root):
     return AgentFolder(root / "operator").federation.hex()
 
 
-async def wait_for_state(kafka, root, condition):
+async def state_when(kafka, root, condition):
     async with opened(kafka.url, federation_of(root)) as bus:
         reader = LedgerReader(bus, Chain.begin(AgentFolder(root / "operator").genesis))
         async with contextlib.aclosing(reader.follow()) as chains:
             async for chain in chains:
                 if condition(chain.state):
-                    break
+                    return chain.state
+    raise AssertionError("a ledger is followed for ever")
 
 
 async def test_kafka_and_mqtt_clients_train_together_among_junk(kafka, mosquitto, tmp_path):
@@ -58,6 +71,43 @@ async def test_kafka_and_mqtt_clients_train_together_among_junk(kafka, mosquitto
         assert bridge.answered
         assert "PASS" in await cli_beside("audit", root / "client-2")
     assert {count_in(root / name) for name in ("committer", "client-0", "client-2")} == {2}
+
+
+async def test_a_client_that_trains_long_and_is_cut_off_in_mid_upload_counts_once(
+    kafka, mosquitto, tmp_path
+):
+    async with Cable(mosquitto.port) as cable:
+        edge = ("--mqtt", f"mqtt://127.0.0.1:{cable.port}", "--mqtt-clients", 1)
+        root = init(tmp_path, kafka.url, *edge, "--set", "deadlines.silence=4", rounds=1)
+        slow = TASK.replace(
+            'return {"w": weights', 'import time; time.sleep(5); return {"w": weights'
+        )
+        (tmp_path / "task.py").write_text(slow)
+        cable.cut_after = 300_000
+        async with bridged(federation_of(root), kafka.url, mosquitto.url):
+            await run_to_end(root)
+    assert cable.cuts == 1
+    record = (await state_when(kafka, root, lambda state: state.record)).record
+    assert record.counted == ("client-0", "client-1", "client-2")
+    assert count_in(root / "client-2") == 1
+
+
+async def test_each_site_trains_on_its_own_table(kafka, tmp_path):
+    chance = random.Random(0)
+    for name in ("common", "client-0", "client-1", "client-2"):
+        doses = [chance.uniform(0, 100) for _ in range(300)]
+        rows = (f"{dose:.2f},{'high' if dose > 50 else 'low'}\n" for dose in doses)
+        (tmp_path / f"{name}.csv").write_text("dose,risk\n" + "".join(rows))
+    root, table = tmp_path / "fed", ("--validation", tmp_path / "common.csv", "--label", "risk")
+    cli("init", root, "--clients", 3, "--rounds", 3, "--bus", kafka.url, *table)
+    (tmp_path / "common.csv").unlink()
+    with pytest.raises(InputError, match="has no table"):
+        await run_agent(root / "client-0")
+    async with running(root, AGENTS[:-3]) as others:
+        sites = (run_agent(root / name, csv=str(tmp_path / f"{name}.csv")) for name in AGENTS[-3:])
+        await asyncio.gather(*sites, *others.values())
+    state = await state_when(kafka, root, lambda state: state.standing.ending)
+    assert state.record.score > 0.8
 
 
 async def test_a_second_copy_of_every_agent_does_no_harm(kafka, tmp_path):
@@ -98,17 +148,17 @@ async def test_clients_are_enrolled_and_revoked_during_a_run(kafka, tmp_path):
     root = init(tmp_path, kafka.url, rounds=1000)
     cli("request", tmp_path / "late", "--role", "client")
     async with running(root) as founders:
-        await wait_for_state(kafka, root, lambda state: state.standing.committed >= 5)
+        await state_when(kafka, root, lambda state: state.standing.committed >= 5)
         assert "on the ledger" in await cli_beside("enrol", root, tmp_path / "late" / "late.csr")
         shutil.copytree(root / "late", tmp_path / "late", dirs_exist_ok=True)
         async with running(tmp_path, ["late"]) as newcomers:
-            await wait_for_state(kafka, root, lambda s: s.record and "late" in s.record.counted)
+            await state_when(kafka, root, lambda s: s.record and "late" in s.record.counted)
             assert "not an enrolled client" in await cli_beside("revoke", root, "nobody", code=2)
             await cli_beside("revoke", root, "client-0")
             with pytest.raises(RunError, match="has revoked client-0"):
                 await founders.pop("client-0")
             rest = ("client-1", "client-2", "late")
-            await wait_for_state(kafka, root, lambda s: s.record and s.record.counted == rest)
+            await state_when(kafka, root, lambda s: s.record and s.record.counted == rest)
             await cli_beside("amend", root, "--stop")
             await asyncio.gather(*founders.values(), *newcomers.values())
     assert count_in(tmp_path / "late") == count_in(root / "committer") > 5

@@ -16,7 +16,7 @@ def command(folder: Path, mqtt: bool, bridges: tuple[str, ...]) -> None:
     import re
 
     from dppfl.runtime.acls import kafka_acls, mosquitto_acls
-    from dppfl.runtime.orders import operator_folder
+    from dppfl.runtime.agent_folder import operator_folder
     from dppfl.schemas.limits import NAME_PATTERN
 
     if not all(re.match(NAME_PATTERN, name) for name in bridges):

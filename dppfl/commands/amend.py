@@ -22,8 +22,9 @@ def command(folder: Path, rounds: int | None, stop: bool, deadlines: tuple[str, 
     import msgspec
 
     from dppfl.protocol.state import State
+    from dppfl.runtime.agent_folder import operator_folder
     from dppfl.runtime.enrolment import authority_in
-    from dppfl.runtime.orders import give_order, operator_folder
+    from dppfl.runtime.orders import give_order
     from dppfl.schemas.decisions import Amend
     from dppfl.schemas.rules import Deadlines
     from dppfl.schemas.settings import convert_settings, parse_assignments

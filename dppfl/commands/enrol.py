@@ -29,9 +29,10 @@ def command(
     from msgspec.structs import replace
 
     from dppfl.bus.address import parse_address
+    from dppfl.runtime.agent_folder import operator_folder
     from dppfl.runtime.deployment import furnish
     from dppfl.runtime.enrolment import Applicant, authority_in
-    from dppfl.runtime.orders import give_order, operator_folder
+    from dppfl.runtime.orders import give_order
     from dppfl.schemas.decisions import Enrol
     from dppfl.schemas.errors import InputError
     from dppfl.schemas.fabric_settings import read_fabric_settings

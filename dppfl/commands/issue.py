@@ -21,8 +21,8 @@ def command(folder: Path, request: Path, role: str, out: Path, days: int) -> Non
 
     This does not put anyone on the ledger: a new client needs `dppfl enrol`.
     """
+    from dppfl.runtime.agent_folder import operator_folder
     from dppfl.runtime.enrolment import Applicant, authority_in
-    from dppfl.runtime.orders import operator_folder
     from dppfl.schemas.errors import InputError
 
     authority, applicant = authority_in(operator_folder(folder)), Applicant.read(request)

@@ -13,8 +13,9 @@ from dppfl.commands._deployment import FOLDER
 def command(folder: Path, client: str) -> None:
     """Revoke CLIENT on the ledger, for good. A round that is already sealed still counts it."""
     from dppfl.protocol.state import State
+    from dppfl.runtime.agent_folder import operator_folder
     from dppfl.runtime.enrolment import authority_in
-    from dppfl.runtime.orders import give_order, operator_folder
+    from dppfl.runtime.orders import give_order
     from dppfl.schemas.decisions import Revoke
     from dppfl.schemas.errors import InputError
     from dppfl.schemas.primitives import Role
