@@ -45,6 +45,13 @@ def context_for(state: State, client: str, private_folder: Any = None) -> tasks.
 
 
 @dataclass(frozen=True, repr=False)
+class TaskJob(Job):
+    calls_task = True
+
+    task: Any
+
+
+@dataclass(frozen=True, repr=False)
 class Trained:
     local: Model
     accuracy: float | None
@@ -59,10 +66,7 @@ class SatOut:
 
 
 @dataclass(frozen=True, repr=False)
-class Train(Job):
-    calls_task = True
-
-    task: tasks.Task
+class Train(TaskJob):
     context: tasks.Context
 
     def needs(self) -> tuple[VectorRef, ...]:
@@ -76,6 +80,7 @@ class Train(Job):
             )
             score = _score(task.evaluate(local.weights())) if hasattr(task, "evaluate") else None
             spent = task.privacy_spent(self.context) if hasattr(task, "privacy_spent") else None
+            spent = spent and (float(spent[0]), float(spent[1]))
             accuracy = score if score is not None and 0 <= score <= 1 else None
             return Trained(local, accuracy, self._samples(), spent)
         except BadUpdateError as error:
@@ -97,7 +102,9 @@ class Train(Job):
         return count
 
 
-def _score(value: float | None) -> float | None:
+def _score(value: Any) -> float | None:
+    if isinstance(value, tuple | list | dict | str):
+        raise TypeError(f"a score must be one number, not a {type(value).__name__}")
     return float(value) if value is not None and math.fabs(value) <= 1e300 else None
 
 
@@ -109,10 +116,7 @@ class Scores:
 
 
 @dataclass(frozen=True, repr=False)
-class ScoreModel(Job):
-    calls_task = True
-
-    task: tasks.Task
+class ScoreModel(TaskJob):
     model: Model
 
     def run(self, workspace: Workspace) -> Scores:
@@ -127,9 +131,7 @@ class ScoreModel(Job):
 
 
 @dataclass(frozen=True, repr=False)
-class GateCohorts(Job):
-    calls_task = True
-
+class GateCohorts(TaskJob):
     task: tasks.GatesCohorts
     committer: str
     pools: tuple[Pool, ...]

@@ -1,17 +1,20 @@
 """`dppfl.run`: a whole federation in one call."""
 
 import asyncio
-import itertools
+import contextlib
 import os
+import secrets
 import time
 from collections.abc import Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dppfl.bus.address import parse_address
 from dppfl.bus.model_file import load_metadata
 from dppfl.bus.run_folder import RunFolder
 from dppfl.learning.load import load_task, prepare_task
+from dppfl.learning.user_task import blame
 from dppfl.logs import configure_logs
 from dppfl.progress import Progress
 from dppfl.protocol.state import State
@@ -20,6 +23,7 @@ from dppfl.runtime import local_folder
 from dppfl.runtime.founding import Start, require_workable, standard_parties
 from dppfl.runtime.local_run import LocalRun, Outcome
 from dppfl.runtime.private import exclusive
+from dppfl.runtime.task_lock import lock_of
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.reasons import Ending
 from dppfl.schemas.settings import Settings, merged, parse_settings, read_toml, with_absolute_paths
@@ -46,7 +50,10 @@ def run(
         task, settings = None, settings | {"task": task}
     given = merged(read_toml(Path(config)) if config else {}, with_absolute_paths(settings, Path()))
     folder = RunFolder(Path(parse_settings(given).out or _new_folder()))
-    saved = local_folder.saved_settings(folder)
+    try:
+        saved = local_folder.saved_settings(folder)
+    except OSError as error:
+        raise InputError(f"out: {error}") from None
     chosen = _settled(saved, given)
     if folder.genesis.exists():
         local_folder.require_same_run(folder, parse_settings(saved), chosen)
@@ -54,11 +61,14 @@ def run(
         raise InputError(f"extend: {folder.root} holds no run")
 
     view = Progress(shown=progress)
-    task = _ready_task(task, chosen, folder)
-    start = Start.of(task, None if folder.genesis.exists() else chosen.initial_model)
-    require_workable(chosen.rules, chosen.clients, task)
-    if isinstance(task, DescribesItself):
-        view.say(task.describe())
+    with lock_of(task) if task is not None else contextlib.nullcontext():
+        task = _ready_task(task, chosen, folder)
+        start = Start.of(task, None if folder.genesis.exists() else chosen.initial_model)
+        require_workable(chosen.rules, chosen.clients, task)
+        if isinstance(task, DescribesItself):
+            with blame("the task's describe() failed"):
+                view.say(str(task.describe()))
+    view.say(f"Writing to {folder.root}. If the run is stopped, --out with that folder resumes it.")
     try:
         folder.root.mkdir(parents=True, exist_ok=True)
         with exclusive(folder.root):
@@ -81,13 +91,14 @@ def run(
 
 
 def _new_folder() -> Path:
-    stem = time.strftime("%Y%m%d-%H%M%S")
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(path for name in names if not (path := Path("runs", name).resolve()).exists())
+    """The random part keeps apart runs that start in the same second."""
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").resolve()
 
 
 def _settled(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
     chosen = parse_settings(merged(saved, given))
+    if chosen.bus is not None:  # Now, since the address is saved in the public folder.
+        parse_address(chosen.bus, chosen.broker)
     clients = standard_parties(chosen.clients, members=0).keys()
     for client, row in chosen.willingness.items():
         for name in sorted({client, *row} - clients):
@@ -136,16 +147,15 @@ def _on_own_loop(work: Coroutine[Any, Any, T]) -> T:
             return loop.run_until_complete(running)
         finally:
             loop.run_until_complete(loop.shutdown_asyncgens())
+            loop.close()
 
-    try:
-        with ThreadPoolExecutor(1, "dppfl-loop") as thread:
-            try:
-                return thread.submit(serve).result()
-            except KeyboardInterrupt:
+    with ThreadPoolExecutor(1, "dppfl-loop") as thread:
+        try:
+            return thread.submit(serve).result()
+        except KeyboardInterrupt:
+            with contextlib.suppress(RuntimeError):  # The run has just ended by itself.
                 loop.call_soon_threadsafe(running.cancel)
-                raise
-    finally:
-        loop.close()
+            raise
 
 
 def _require_success(state: State, folder: RunFolder, last_failure: str | None) -> None:

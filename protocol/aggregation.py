@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dppfl.protocol.field import Field, FieldSum, Words, scratch
-from dppfl.protocol.model import Model, is_whole
+from dppfl.protocol.model import VARIANCE_ENDINGS, Model, is_whole
 from dppfl.protocol.state import State
 from dppfl.protocol.vectors import ForEach, VectorSource, VectorWriter, in_order, read_whole
 from dppfl.schemas.primitives import VectorRef, chunk_count
@@ -106,7 +106,10 @@ def aggregate(
             if not layout.tensors[index].buffer:
                 span = slice(start + place.start, start + place.stop)
                 _server_step(step, change, None if moments is None else moments[:, span])
-            _move(base.flat[index][part], change, model.flat[index][part])
+            new = model.flat[index][part]
+            _move(base.flat[index][part], change, new)
+            if layout.tensors[index].name.endswith(VARIANCE_ENDINGS):
+                new[new < 0] = 0  # Rounding can overshoot a variance that is nearly 0.
 
     each(advance_chunk, chunk_count(state.vector_bytes))
     return Aggregate(tuple(writer.finish() for writer in sums), model, moments)

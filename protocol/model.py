@@ -1,6 +1,7 @@
 """A model as one block of bytes, and its tensors as one flat run of coordinates."""
 
 import bisect
+import importlib
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -20,14 +21,14 @@ from dppfl.schemas.task import Weights
 
 ZERO_COORDINATES = 4
 _ALIGNMENT = 8
-_BUFFER_ENDINGS = ("running_mean", "running_var", "moving_mean", "moving_variance")
+VARIANCE_ENDINGS = ("running_var", "moving_variance")
+_BUFFER_ENDINGS = ("running_mean", "moving_mean", *VARIANCE_ENDINGS)
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
-        import ml_dtypes  # Not at the top, since it would double the start-up time.
-
-        return np.dtype(ml_dtypes.bfloat16)
+        # This teaches NumPy the name. At the top, it would double every command's start-up time.
+        importlib.import_module("ml_dtypes")
     return np.dtype(name)
 
 
@@ -92,7 +93,7 @@ def _spec(name: object, tensor: object, buffer: bool) -> TensorSpec:
     if not np.isfinite(tensor).all():
         raise InputError(f"tensor {name!r} of the initial model holds NaN or infinity")
     plain = buffer or is_whole(tensor.dtype) or name.endswith(_BUFFER_ENDINGS)
-    return TensorSpec(name, dtype, tuple(tensor.shape), plain)
+    return TensorSpec(str(name), dtype, tuple(tensor.shape), plain)
 
 
 class Model:

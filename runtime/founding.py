@@ -18,6 +18,7 @@ from dppfl.runtime.authority import Authority
 from dppfl.schemas import task as tasks
 from dppfl.schemas.decisions import Genesis
 from dppfl.schemas.errors import InputError
+from dppfl.schemas.limits import MAX_METADATA_CHARACTERS
 from dppfl.schemas.primitives import Role
 from dppfl.schemas.rules import Deadlines, Rules
 
@@ -50,6 +51,10 @@ class Start:
             buffers = task.buffers() if isinstance(task, tasks.NamesBuffers) else ()
             frozen = task.frozen_weights() if isinstance(task, tasks.HasFrozenWeights) else {}
             metadata = task.metadata() if isinstance(task, tasks.HasMetadata) else ""
+        if not isinstance(metadata, str) or len(metadata) > MAX_METADATA_CHARACTERS:
+            raise InputError(
+                f"metadata() must return text of at most {MAX_METADATA_CHARACTERS:,} characters"
+            )
         layout = Layout.of(weights, buffers)
         if initial_model is not None:
             weights = _from_file(Path(initial_model), layout, frozen)

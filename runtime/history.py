@@ -15,15 +15,16 @@ class PastRound(Frozen, frozen=True):
 
 
 class History:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, private: Path) -> None:
+        self._path = path = private / "rounds.jsonl"
         self._began = time.perf_counter()
-        lines = path.read_bytes() if path.exists() else b""
-        self.rounds: list[PastRound] = msgspec.json.Decoder(PastRound).decode_lines(
-            whole := lines[: lines.rfind(b"\n") + 1]
-        )
-        if whole != lines:  # A write was interrupted.
-            path.write_bytes(whole)
+        self.rounds: list[PastRound] = []
+        try:
+            self.rounds = msgspec.json.Decoder(PastRound).decode_lines(path.read_bytes())
+        except (FileNotFoundError, msgspec.DecodeError):
+            # With no bookmark the ledger is read from its start, which tells every round again.
+            (private / "bookmark").unlink(missing_ok=True)
+            path.write_bytes(b"")
 
     def begin(self) -> None:
         self._began = time.perf_counter()

@@ -1,5 +1,6 @@
 """The folders of a run whose agents all share one process: founding one, and reopening it."""
 
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,6 +92,9 @@ def _private_folder(folder: RunFolder, private: str | None, federation: bytes) -
     root = Path(private) if private else folder.root.with_name(f"{folder.root.name}.private")
     if root.is_relative_to(folder.root):
         raise InputError("private: the keys must lie outside the run's folder, which is public")
+    for outer in map(RunFolder, root.parents):
+        if outer.genesis.is_file() and outer.settings.is_file():
+            raise InputError(f"out: this run's keys would lie in {outer.root}, which is public")
     return root / federation.hex()[:16]
 
 
@@ -142,11 +146,26 @@ def reopen(folder: RunFolder, private_root: str | None) -> LocalFederation:
             f"cannot reopen {folder.root}: {error}."
             " If its keys lie elsewhere, name their folder with --private"
         ) from None
+    _claim_keys(private, folder, genesis)
     signers = {
         name: Signer(federation, name, Ed25519PrivateKey.from_private_bytes(key))
         for name, key in identities.keys.items()
     }
     return LocalFederation(folder, private, genesis, signers)
+
+
+def _claim_keys(private: Path, folder: RunFolder, genesis: bytes) -> None:
+    """Two copies of a run must not share one bookmark. A run that has moved takes its keys along."""
+    claim = private / "serves"
+    if claim.exists():
+        keys, _, served = os.fsdecode(claim.read_bytes()).partition("\0")
+        other = RunFolder(Path(served))
+        in_use = other.genesis.is_file() and other.genesis.read_bytes() == genesis
+        if keys == str(private) and other != folder and in_use:
+            raise InputError(
+                f"{private.parent} serves {other.root}; copy it to {folder.root}.private"
+            )
+    write_atomically(claim, os.fsencode(f"{private}\0{folder.root}"), 0o600)
 
 
 def log_bytes_to_come(state: State) -> int:

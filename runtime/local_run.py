@@ -90,7 +90,7 @@ class LocalRun:
         self._federation, self._settings, self._observer = federation, settings, observer
         self._task, self._start = task, start
         self._vectors = VectorFolder(federation.folder.vectors)
-        self._history = History(federation.private / "rounds.jsonl")
+        self._history = History(federation.private)
         self._began = False
 
     async def run(self) -> Outcome:
@@ -127,15 +127,15 @@ class LocalRun:
         settings, standing, folder = self._settings, state.standing, self._federation.folder
         self._start.require_same_as(state.charter)
         succeeded = standing.ending is not None and not standing.ending.failed
+        if succeeded and settings.rounds == standing.rounds and not folder.model.exists():
+            return  # Only the model's file is still to be written.
         if settings.extend and settings.rounds <= standing.committed:
             raise InputError(f"rounds: the run has committed {standing.committed}; ask for more")
         if succeeded and not settings.extend:
-            if folder.model.exists():
-                raise InputError(
-                    f"{folder.root} holds a finished run. Name a new folder, or add --extend"
-                    " and more --rounds to go on with it"
-                )
-            return
+            raise InputError(
+                f"{folder.root} holds a finished run. Name a new folder, or add --extend"
+                " and more --rounds to go on with it"
+            )
         save_settings(folder, settings)
         if folder.model.exists():  # Kept, but not to be taken for the model of the rounds to come.
             folder.model.replace(folder.model.with_stem(f"model-round-{standing.model.round}"))

@@ -28,6 +28,7 @@ def exclusive(folder: Path) -> Iterator[None]:
             raise InputError(f"{folder} is in use: another dppfl is running in it") from None
         yield
     finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Or a task's forked workers would keep it.
         os.close(descriptor)
 
 

@@ -11,10 +11,12 @@ from queue import SimpleQueue
 from typing import Any
 
 from dppfl.agents.base import Job
+from dppfl.agents.task_jobs import TaskJob
 from dppfl.bus.vector_folder import UnsyncedWrites, VectorFolder
 from dppfl.protocol.model import Model
 from dppfl.protocol.state import State
 from dppfl.protocol.vectors import ForEach, read_whole
+from dppfl.runtime.task_lock import lock_of
 from dppfl.schemas.primitives import VectorRef
 
 MOST_THREADS = 16  # Past this, memory bandwidth and the interpreter's lock leave no gain.
@@ -54,7 +56,8 @@ class Workers:
             return
         writes = UnsyncedWrites(self._vectors)
         try:
-            result = job.run(_Workspace(writes, self.each, self.model))
+            with lock_of(job.task) if isinstance(job, TaskJob) else contextlib.nullcontext():
+                result = job.run(_Workspace(writes, self.each, self.model))
         except BaseException as error:
             outcome.set_exception(error)
             return

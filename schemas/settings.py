@@ -1,6 +1,7 @@
 """A run's settings, and the reading of settings from TOML files, options and keywords."""
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -105,7 +106,7 @@ def with_absolute_paths(given: Mapping[str, Any], folder: Path) -> dict[str, Any
                     raise InputError(f"`{key}` is empty; it must name a file or folder")
                 if re.search(r"[\0-\x1f]", str(table[key])):  # Such as the \n of "C:\new".
                     raise InputError(f"`{key}` holds a control character. {_BACKSLASHES}")
-                table[key] = str((folder / Path(table[key]).expanduser()).resolve())
+                table[key] = os.path.realpath(folder / os.path.expanduser(table[key]))  # noqa: PTH111
     return settled
 
 
@@ -167,7 +168,7 @@ def convert_settings(given: Mapping[str, Any], shape: type[S]) -> S:
 def _plain_value(value: object) -> object:
     if isinstance(value, PurePath):
         return str(value)
-    if hasattr(value, "item"):  # A NumPy number.
+    if hasattr(value, "item") and getattr(value, "ndim", None) == 0:  # A NumPy number.
         return value.item()
     raise InputError(f"a {type(value).__name__} cannot be a setting's value")
 

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -111,6 +112,36 @@ def test_a_run_killed_again_and_again_commits_each_round_once(tmp_path):
     summary = json.loads(output)
     assert summary["rounds_committed"] == sum(each["committed"] for each in summary["rounds"]) == 40
     assert set(load_file(summary["model"])["w"]) == {40}
+
+
+def test_an_interrupted_training_ends_before_the_task_is_used_again(tmp_path):
+    busy, overlaps = threading.Lock(), []
+
+    def step(context):
+        overlaps.append(busy.locked())
+        with busy:
+            if len(overlaps) == 1:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                time.sleep(1)
+        return 1
+
+    task = adding(step)
+    with pytest.raises(KeyboardInterrupt):
+        run(task, tmp_path)
+    assert run(task, tmp_path).weights["w"].tolist() == [1] * 3
+    assert not any(overlaps)
+
+
+def test_a_copy_needs_its_own_keys_and_a_moved_run_keeps_its_own(tmp_path):
+    task, keys = adding(lambda _: 1), tmp_path / "run.private"
+    first = run(task, tmp_path)
+    more = {"rounds": 2, "extend": True, "out": tmp_path / "copy", "private": keys}
+    shutil.copytree(first.out, tmp_path / "copy")
+    with pytest.raises(dppfl.InputError, match="copy it to"):
+        run(task, tmp_path, **more)
+    shutil.rmtree(first.out)
+    next(keys.glob("*/rounds.jsonl")).write_text("damaged")
+    assert [each.number for each in run(task, tmp_path, **more).rounds] == [1, 2]
 
 
 def test_a_stop_while_saving_loses_nothing(tmp_path, monkeypatch):

@@ -25,6 +25,13 @@ def test_a_running_variance_arrives_as_it_is(tmp_path):
     assert result.weights["bn.running_var"].tolist() == [138, 92, 20]
 
 
+def test_a_vanishing_variance_never_goes_negative(tmp_path):
+    start = {"bn.running_var": np.linspace(1e-6, 1e-4, 200, dtype=np.float32)}
+    task = Scripted(start, lambda weights, _: {name: 0 * old for name, old in weights.items()})
+    result = run(task, tmp_path, field="compact", range=1000)
+    assert result.weights["bn.running_var"].min() == 0
+
+
 @pytest.mark.parametrize("start", [2**24 + 1, 2**62 + 1])
 def test_a_counter_stays_a_whole_number(tmp_path, start):
     result = run(adding(lambda _: 200, start, np.int64), tmp_path, clients=7)

@@ -37,6 +37,8 @@ from dppfl.schemas.settings import flattened, parse_assignments, parse_settings,
         ({"willingness": {"client-0": {"client-1": 3}}}, "`willingness`"),
         ({"initial_model": "/nowhere"}, "/nowhere"),
         ({"label": "y"}, "`label` cannot be combined"),
+        ({"bus": "mqtt://me:secret@localhost:1"}, "password"),
+        ({"clients": np.arange(3)}, "ndarray"),
         ({"extend": True}, "holds no run"),
     ],
 )
