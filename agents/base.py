@@ -7,6 +7,7 @@ code of its own: the agent is given the state, and then the round's events again
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -18,6 +19,7 @@ from dppfl.protocol.vectors import ForEach, VectorStore
 from dppfl.schemas.envelope import Event, Signer
 from dppfl.schemas.events import Heartbeat, Payload
 from dppfl.schemas.primitives import VectorRef
+from dppfl.schemas.reasons import Refusal
 
 Entropy = Callable[[int], bytes]
 
@@ -112,6 +114,8 @@ class Agent(ABC):
         self.state = chain.state
         self.deadline = math.inf
         self.signer = signer
+        # Signed statements that did not fit the step. A driver may put its intake's count here.
+        self.refused: Counter[Refusal] = Counter()
         self._now = Now(0.0, 0)
         self._effects: list[Effect] = []
         self._round = 0

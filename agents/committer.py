@@ -87,7 +87,8 @@ class Committer(Agent):
             return
         try:
             statements.check_mask_sum(self.state, mask_sum)
-        except RefusedError:
+        except RefusedError as refusal:
+            self.refused[refusal.reason] += 1
             return
         self._recovery.hear(mask_sum)
         if mask_sum.payload.published:

@@ -22,7 +22,7 @@ from dppfl.schemas.events import (
     Receipts,
     Upload,
 )
-from dppfl.schemas.reasons import DropReason, RefusedError, SkipReason
+from dppfl.schemas.reasons import DropReason, Refusal, RefusedError, SkipReason, require
 
 
 class Coordinator(Agent):
@@ -129,12 +129,14 @@ class Coordinator(Agent):
         now = self.state.round
         if now.stage in (Stage.OPENING, Stage.READY) or header.wave > now.wave:
             self._headers.append(header)
-        elif now.stage is Stage.UPLOAD:
-            try:
-                statements.check_upload(self.state, header)
-            except RefusedError:
-                return
-            self._effects.append(AwaitVector(self.state, header))
+            return
+        try:
+            require(now.stage is Stage.UPLOAD and header.wave == now.wave, Refusal.STALE)
+            statements.check_upload(self.state, header)
+        except RefusedError as refusal:
+            self.refused[refusal.reason] += 1
+            return
+        self._effects.append(AwaitVector(self.state, header))
 
     def _finish(self, job: Job, result: Any) -> None:
         assert isinstance(job, AwaitVector | CheckVector)

@@ -130,6 +130,7 @@ class Host(Machine):
     def _start_agent(self) -> None:
         world, chain = self._world, self.intake.chain
         self.agent = agent = self.make_agent(chain, self._verifier)
+        agent.refused = self.intake.refused
         world.witness.started(self.name)
         topics = {kind.topic for kind in agent.listens_to}
         if self.role in (Role.CLIENT, Role.COMMITTER):

@@ -19,13 +19,13 @@ class DiceTask:
     def initial_weights(self) -> Weights:
         return {
             "weight": np.array([0.5, -20.0, 100.0, 0.0]),
-            "running_var": np.array([1.0, 138.0], np.float32),
+            "running_mean": np.array([1.0, 138.0], np.float32),
             "steps": np.array(2**24 + 1, np.int64),
         }
 
     def train(self, weights: Weights, context: Context) -> Weights:
         # Rounding to float32 can double a tiny change.
-        for name, reach in (("weight", 0.99 * self._reach), ("running_var", 0.45 * self._reach)):
+        for name, reach in (("weight", 0.99 * self._reach), ("running_mean", 0.45 * self._reach)):
             weights[name] += [self._dice.uniform(-reach, reach) for _ in weights[name]]
         weights["steps"] += self._dice.randint(0, int(self._reach))
         if self._weather.strikes("task_failure", self._weather.faults.task_failure):

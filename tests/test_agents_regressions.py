@@ -5,6 +5,8 @@ from soak_support import Drill
 
 from dppfl.agents.recovery import Recovery
 from dppfl.schemas.decisions import Abandon, Amend, Commit, Group, Open, Revoke, Seal
+from dppfl.schemas.events import MaskSum, Upload
+from dppfl.schemas.primitives import VectorRef
 from dppfl.schemas.topics import Topic
 
 MEMBERS = ("member-0", "member-1", "member-2")
@@ -87,6 +89,24 @@ def test_the_committers_work_grows_in_step_with_the_cohorts(monkeypatch):
         return len(calls)
 
     assert work(64) < 6 * work(16)
+
+
+def test_a_signed_statement_that_does_not_fit_its_step_is_counted():
+    drill = Drill(timing={"train": 1, "vector": 2})
+    world = drill.world
+
+    def send(sender, payload_with):
+        size = world.ledger.chain.state.vector_bytes
+        payload = payload_with(VectorRef(1, sender, size, bytes(32)))
+        event = world.cast.signers[sender].sign(payload, round=1, sent_ms=0)
+        world.witness.signed(event)
+        world.broker.publish(payload.topic, sender, event.raw)
+
+    drill.when(Group, lambda: send("client-0", lambda vector: Upload(bytes(32), vector)))
+    drill.when(Seal, lambda: send("member-0", lambda v: MaskSum(bytes(32), 0, 0, v, False)))
+    assert drill.records()[0].counted == EVERYONE
+    for name in ("coordinator", "committer"):
+        assert drill.hosts[name].intake.refused["bad_statement"] == 1
 
 
 def test_a_client_that_restarts_after_its_upload_still_counts():
