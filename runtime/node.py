@@ -155,6 +155,7 @@ class Node:
         self.agents = agents
         self._by_name = {agent.name: agent for agent in self.agents}
         for agent in self.agents:
+            agent.refused = self.intake.refused
             self._outboxes[agent.name] = Outbox(
                 agent.signer,
                 self.bus,

@@ -16,14 +16,15 @@ from dppfl.protocol.state import State
 from dppfl.protocol.statements import Verifier
 from dppfl.runtime import local_folder
 from dppfl.runtime.agent_folder import operator_folder
+from dppfl.runtime.bookmark import Bookmark
 from dppfl.runtime.clock import unix_ms
 from dppfl.runtime.courier import records_for
 from dppfl.runtime.enrolment import authority_in
-from dppfl.runtime.private import exclusive
+from dppfl.runtime.private import exclusive, make_private_folder
 from dppfl.runtime.reading import LedgerReader, remote_bus
 from dppfl.schemas.decisions import Order
 from dppfl.schemas.envelope import Event, Signer
-from dppfl.schemas.errors import InputError
+from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.primitives import OPERATOR
 from dppfl.schemas.reasons import RefusedError
 from dppfl.schemas.settings import parse_settings
@@ -43,8 +44,7 @@ def give_order(
     """Send the order that `draft` makes of the state and a number. Returns what became of it."""
 
     async def give() -> str:
-        async with _desk(path, private) as (bus, genesis, signer):
-            reader = LedgerReader(bus, Chain.begin(genesis))
+        async with _desk(path, private) as (bus, reader, signer):
             for attempt in itertools.count():
                 await reader.chain()
                 chain = await reader.with_waiting_orders()
@@ -62,7 +62,10 @@ def give_order(
                     break
             return f"Order {number} {fate}."
 
-    return asyncio.run(give())
+    try:
+        return asyncio.run(give())
+    except OSError as error:
+        raise RunError(f"cannot give the order: {error}") from None
 
 
 def _refusal(chain: Chain, order: Event[Order]) -> RefusedError | None:
@@ -86,14 +89,15 @@ async def _fate(reader: LedgerReader, order: Event[Order]) -> str | None:
 
 
 @contextlib.asynccontextmanager
-async def _desk(path: Path, private: str | None) -> AsyncIterator[tuple[Bus, bytes, Signer]]:
+async def _desk(path: Path, private: str | None) -> AsyncIterator[tuple[Bus, LedgerReader, Signer]]:
     run = RunFolder(path)
     if not run.settings.is_file():
         folder = operator_folder(path)
         signer, settings = authority_in(folder).signer, folder.command_settings()
         with exclusive(folder.root):
             async with remote_bus(settings.bus, folder.federation, settings.broker) as bus:
-                yield bus, folder.genesis, signer
+                bookmark = Bookmark(make_private_folder(folder.state) / "bookmark", folder.genesis)
+                yield bus, LedgerReader(bus, bookmark.chain, bookmark), signer
         return
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(exclusive(path))
@@ -108,4 +112,4 @@ async def _desk(path: Path, private: str | None) -> AsyncIterator[tuple[Bus, byt
             bus = DiskBus(run.log)
             stack.push_async_callback(bus.close)
             await bus.start()
-        yield bus, federation.genesis, signer
+        yield bus, LedgerReader(bus, Chain.begin(federation.genesis)), signer

@@ -12,6 +12,7 @@ from dppfl.bus.vector_folder import VectorFolder
 from dppfl.protocol.chain import Chain
 from dppfl.protocol.statements import Verifier
 from dppfl.runtime.agent_folder import require_private
+from dppfl.runtime.bookmark import Bookmark
 from dppfl.runtime.courier import Courier, is_chunk
 from dppfl.schemas.bus_settings import BusSettings
 from dppfl.schemas.decisions import Order
@@ -48,17 +49,20 @@ async def read_between(bus: Bus, start: Positions, ends: Positions) -> AsyncGene
 class LedgerReader:
     """For those who run no agent: each call reads on from where the last one stopped."""
 
-    def __init__(self, bus: Bus, chain: Chain) -> None:
-        self._bus = bus
+    def __init__(self, bus: Bus, chain: Chain, bookmark: Bookmark | None = None) -> None:
+        """With a bookmark, `chain` is the bookmark's own, and the next reader starts from here."""
+        self._bus, self._bookmark = bus, bookmark
         self._intake = Intake(chain, Verifier())
         # It expects no vector, so it writes none; it only joins the pieces of large events.
         self._courier = Courier(VectorFolder(Path()), self._intake.refused)
-        self._positions: dict[Partition, int] = {}
+        self._positions: dict[Partition, int] = bookmark.positions if bookmark else {}
 
     async def chain(self) -> Chain:
         ends = await self._bus.ends([Topic.LEDGER])
         async for record in read_between(self._bus, dict(self._positions), ends):
             self._take_entry(record)
+        if self._bookmark:
+            self._bookmark.save(self._intake.chain)
         return self._intake.chain
 
     async def follow(self) -> AsyncGenerator[Chain, None]:
@@ -79,9 +83,10 @@ class LedgerReader:
         return chain
 
     def _take_entry(self, record: Record) -> bool:
+        if (event := self._event(record)) is None:  # Perhaps a piece of an entry still to come.
+            return False
         self._positions[record.partition] = record.next_position
-        event = self._event(record)
-        return event is not None and bool(self._intake.admit(event))
+        return bool(self._intake.admit(event))
 
     def _event(self, record: Record) -> Event[Any] | None:
         content: object = record.value
