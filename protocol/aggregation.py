@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dppfl.protocol.field import Field, FieldSum, Words, scratch
+from dppfl.protocol.field import PASSING, Field, FieldSum, Words, scratch
 from dppfl.protocol.model import VARIANCE_ENDINGS, Model, is_whole
 from dppfl.protocol.state import State
 from dppfl.protocol.vectors import ForEach, VectorSource, VectorWriter, in_order, read_whole
@@ -100,7 +100,7 @@ def aggregate(
             total += field.centred(words)
         if not counted:
             return
-        mean = np.divide(total, divisor, out=scratch("delta", np.float64, length))
+        mean = np.divide(total, divisor, out=scratch(PASSING, np.float64, length))
         for index, part, place in layout.pieces(start, length):
             change = mean[place]
             if not layout.tensors[index].buffer:

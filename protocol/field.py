@@ -23,6 +23,8 @@ Words = NDArray[Any]
 
 FRACTIONAL_BITS = 30
 FEWEST_FRACTIONAL_BITS = 8
+# The slot for anything that is used up at once. Sharing it keeps the work within the L2 cache.
+PASSING = "passing"
 _TAG_BYTES = 16
 _PAGE_BYTES = 4096
 _ZEROS = memoryview(bytes(CHUNK_BYTES))
@@ -77,7 +79,7 @@ class Field:
     ) -> Iterator[Words]:
         """One chunk of each stream, as uniform field elements. Each overwrites the one before."""
         size = length * self.word.itemsize
-        output = scratch(f"stream {attempt}", np.uint8, size + _TAG_BYTES)
+        output = scratch(f"redraw {attempt}" if attempt else PASSING, np.uint8, size + _TAG_BYTES)
         zeros, room, words = _ZEROS[:size], output.data, output[:size].view(self.word)
         nonce = attempt.to_bytes(4, "big") + chunk.to_bytes(8, "big")
         for stream in streams:
@@ -95,7 +97,7 @@ class Field:
         """Elements as signed integers, between −q/2 and q/2. Overwrites `words`."""
         half = self.prime // 2
         words += half
-        _reduce_once(self, words, scratch("spare", self.word, len(words)))
+        _reduce_once(self, words, scratch(PASSING, self.word, len(words)))
         words -= half
         return words.view(self.signed_word)
 
@@ -110,46 +112,48 @@ def _reduce_once(field: Field, words: Words, spare: Words) -> None:
 
 
 class FieldSum:
-    """A running sum of one chunk's elements."""
+    """A running sum of one chunk's elements. Each step may overwrite the `PASSING` slot."""
 
     def __init__(self, field: Field, length: int) -> None:
         self._field = field
         self._total = scratch("sum", field.word, length)
-        self._spare = scratch("spare", field.word, length)
+        self._spare = scratch(PASSING, field.word, length)
         self._load = 0  # The total is at most this many times q.
         self._borrowed = 0  # This many times q is still to be added, to undo wrapping below 0.
 
     def start_from(self, whole_numbers: NDArray[np.float64]) -> None:
         """Begin with signed values below q/2 in size."""
         np.copyto(self._total.view(self._field.signed_word), whole_numbers, casting="unsafe")
-        self._load, self._borrowed = 2, 1
+        self._load, self._borrowed = 1, 1
+        self._count_in()  # With q added they may pass q, so they count as two.
 
     def add(self, words: Words) -> None:
-        if self._make_room():
+        if self._load:
             self._total += words
         else:
             self._total[:] = words
+        self._count_in()
 
     def subtract(self, words: Words) -> None:
-        if self._make_room():
+        if self._load:
             self._total -= words
         else:
             np.negative(words, out=self._total)
         self._borrowed += 1
+        self._count_in()
 
     def result(self) -> Words:
         if not self._load:
             self._total.fill(0)
-        self._fold()
+        if self._load > 1 or self._borrowed:
+            self._fold()
         _reduce_once(self._field, self._total, self._spare)
         return self._total
 
-    def _make_room(self) -> bool:
-        """Count one more element in, and say whether the total holds anything yet."""
+    def _count_in(self) -> None:
+        self._load += 1
         if self._load == self._field.capacity:
             self._fold()
-        self._load += 1
-        return self._load > 1
 
     def _fold(self) -> None:
         field, total = self._field, self._total

@@ -8,7 +8,7 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import NDArray
 
-from dppfl.protocol.field import Encoding, FieldSum, scratch
+from dppfl.protocol.field import PASSING, Encoding, FieldSum, scratch
 from dppfl.protocol.model import Model, is_whole
 from dppfl.protocol.vectors import ForEach, VectorWriter
 from dppfl.schemas.primitives import VectorRef
@@ -67,7 +67,7 @@ def _largest_change(local: NDArray[Any], base: NDArray[Any], step: int = 2**16) 
     largest = 0.0
     for start in range(0, len(local), step):
         new, old = local[start : start + step], base[start : start + step]
-        delta = scratch("delta", np.float64, len(new))
+        delta = scratch(PASSING, np.float64, len(new))
         with np.errstate(over="ignore"):
             np.subtract(new, old, out=delta, dtype=np.float64)
         # Floats come first, because an exact difference of far-apart integers would wrap.
@@ -101,7 +101,7 @@ def write_upload(
 
     def write_chunk(chunk: int) -> None:
         start, length = layout.chunk_range(field, chunk)
-        delta = scratch("delta", np.float64, length)
+        delta = scratch(PASSING, np.float64, length)
         for tensor, part, place in layout.pieces(start, length):
             _difference(local.flat[tensor][part], base.flat[tensor][part], delta[place])
         delta[max(0, layout.parameters - start) :] = 0

@@ -155,7 +155,7 @@ def reopen(folder: RunFolder, private_root: str | None) -> LocalFederation:
 
 
 def _claim_keys(private: Path, folder: RunFolder, genesis: bytes) -> None:
-    """Two copies of a run must not share one bookmark. A run that has moved takes its keys along."""
+    """Two copies of a run must not share one bookmark. A moved run keeps its keys."""
     claim = private / "serves"
     if claim.exists():
         keys, _, served = os.fsdecode(claim.read_bytes()).partition("\0")
