@@ -54,7 +54,7 @@ def cnn(data, seed):
 def privacy(data, seed):
     for epsilon in (1, 3, 8):
         budget = {"epsilon": epsilon, "delta": 1e-5}
-        run(f"ε = {epsilon}, seed {seed}", data=data, seed=seed, rounds=10, privacy=budget)
+        run(f"ε = {epsilon}, seed {seed}", data=data, seed=seed, rounds=5, privacy=budget)
 
 
 def examples(_, seed):

@@ -115,7 +115,7 @@ def _training_options(settings: TaskSettings, images: int, clients: int) -> dict
     mnist = settings.mnist
     options: dict[str, Any]
     if mnist.training == "gradient":
-        options = {"optimizer": partial(SGD, lr=0.2), "batch_size": images}
+        options = {"optimizer": partial(SGD, lr=0.1), "batch_size": images}
     elif settings.privacy is not None:
         # Clipping makes steps short, so the rate is as high as the noise allows.
         rate = min(4.0, settings.privacy.epsilon)
