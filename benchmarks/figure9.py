@@ -126,9 +126,7 @@ if __name__ == "__main__":
     parser = command_line(__doc__, rounds=10)
     parser.add_argument("half", choices=halves)
     parser.add_argument("--split", choices=SPLITS, default="IID")
-    parser.add_argument(
-        "--attackers", type=int, nargs="+", choices=range(1, 9), default=[2, 4, 6, 8]
-    )
+    parser.add_argument("--attackers", type=int, nargs="+", choices=range(1, 9), default=[2, 4, 8])
     parser.add_argument(
         "--wait", type=float, default=5, help="seconds that a round waits for a missing upload"
     )

@@ -30,8 +30,8 @@ def accuracies(task, weights, arguments):
 
 
 if __name__ == "__main__":
-    arguments = command_line(__doc__, rounds=30).parse_args()
-    task = mnist_task(arguments, training="gradient")
+    arguments = command_line(__doc__, rounds=20).parse_args()
+    task = mnist_task(arguments, training="gradient", learning_rate=0.1)
     shown = sorted({min(number, arguments.rounds) for number in (1, 5, 10, 20, arguments.rounds)})
     lines = {}
     print_header("Start", *(f"Round {number}" for number in shown))

@@ -3,6 +3,7 @@
 import numpy as np
 from experiment import (
     SPLITS,
+    TRAINING,
     command_line,
     context,
     federation,
@@ -16,8 +17,8 @@ from grouping_alone import grouping_alone
 
 def centralised(arguments):
     """One party holds all the clients' images, and a round is one epoch over them."""
-    # A federation averages 20 clients' noise away. Alone, their learning rate is too high.
-    task = mnist_task(arguments, clients=1, learning_rate=0.02, schedule="cosine")
+    # A federation averages its clients' noise away. Alone, the learning rate has to fall.
+    task = mnist_task(arguments, clients=1, schedule="cosine", **TRAINING)
     weights = task.initial_weights()
     for number in range(1, arguments.rounds + 1):
         weights = task.train(weights, context(0, 1, number, arguments))
