@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from dppfl.protocol.chain import Chain
-from dppfl.protocol.model import Model
+from dppfl.protocol.model import Layout, Model
 from dppfl.protocol.state import State
 from dppfl.protocol.vectors import ForEach, VectorStore
 from dppfl.schemas.envelope import Event, Signer
@@ -40,6 +40,9 @@ class Workspace(Protocol):
 
     def model(self, state: State) -> Model:
         """The model that the state's round starts from."""
+
+    def blank(self, layout: Layout) -> Model:
+        """A model whose tensors are about to be overwritten."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -75,9 +75,9 @@ class Train(TaskJob):
     def run(self, workspace: Workspace) -> Trained | SatOut:
         task, base = self.task, workspace.model(self.state)
         try:
-            local = check_update(
-                task.train(base.weights(), self.context), base, self.state.encoding
-            )
+            trained = task.train(base.weights(), self.context)
+            local = check_update(trained, base, self.state.encoding, workspace.blank(base.layout))
+            del trained  # It may be large, and scoring makes another copy.
             score = _score(task.evaluate(local.weights())) if hasattr(task, "evaluate") else None
             spent = task.privacy_spent(self.context) if hasattr(task, "privacy_spent") else None
             spent = spent and (float(spent[0]), float(spent[1]))

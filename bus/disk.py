@@ -72,14 +72,13 @@ class _TopicFile:
             write_at(self.descriptor, memoryview(MAGIC), 0)
             os.ftruncate(self.descriptor, len(MAGIC) + self.end)
 
-    def append(self, data: bytes) -> None:
+    def write_after_end(self, data: bytes) -> None:
         try:
             write_at(self.descriptor, memoryview(data), len(MAGIC) + self.end)
             os.fsync(self.descriptor)
         except OSError:  # Or a shorter write would leave the rest of this one behind it.
             os.ftruncate(self.descriptor, len(MAGIC) + self.end)
             raise
-        self.end += len(data)
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:
@@ -113,7 +112,8 @@ class DiskBus:
         self._files: dict[Topic, _TopicFile] = {}
         self._readers: list[_Reader] = []
         self._unsynced: dict[Topic, list[bytes]] = {}
-        self._stored: asyncio.Future[None] | None = None
+        self._publishers: list[asyncio.Future[None]] = []
+        self._storing: asyncio.Task[None] | None = None
         self._heartbeats = 0
 
     async def start(self) -> None:
@@ -123,7 +123,9 @@ class DiskBus:
         sync_folder(self._folder)
 
     async def close(self) -> None:
-        files, self._files, self._unsynced = self._files, {}, {}
+        if self._storing:
+            await self._storing
+        files, self._files = self._files, {}
         for file in files.values():
             os.close(file.descriptor)
 
@@ -131,26 +133,32 @@ class DiskBus:
         if topic is Topic.HEARTBEAT:
             self._pass_on_heartbeats(values)
             return
+        stored = asyncio.get_running_loop().create_future()
         self._unsynced.setdefault(topic, []).extend(map(frame, values))
-        if self._stored is None:
-            # All that is published in one turn of the loop shares one write and one sync.
-            loop = asyncio.get_running_loop()
-            self._stored = loop.create_future()
-            loop.call_soon(self._store, self._stored)
-        await asyncio.shield(self._stored)
+        self._publishers.append(stored)
+        if self._storing is None or self._storing.done():
+            self._storing = asyncio.create_task(self._store())
+        await stored
 
-    def _store(self, stored: asyncio.Future[None]) -> None:
-        unsynced, self._unsynced, self._stored = self._unsynced, {}, None
-        try:
-            for topic, frames in unsynced.items():
-                self._files[topic].append(b"".join(frames))
-        except OSError as error:
-            stored.set_exception(error)
-            return
-        stored.set_result(None)
-        for reader in self._readers:
-            if any(topic in reader.topics for topic in unsynced):
-                reader.wake.set()
+    async def _store(self) -> None:
+        """All that is published while the disk is busy shares the next write and sync."""
+        while self._publishers:
+            batches = {self._files[t]: b"".join(frames) for t, frames in self._unsynced.items()}
+            topics, publishers = set(self._unsynced), self._publishers
+            self._unsynced, self._publishers = {}, []
+            failure = None
+            try:
+                for file, data in batches.items():
+                    await asyncio.to_thread(file.write_after_end, data)
+                    file.end += len(data)
+            except OSError as error:
+                failure = error
+            for stored in publishers:
+                if not stored.done():
+                    stored.set_exception(failure) if failure else stored.set_result(None)
+            for reader in self._readers:
+                if not topics.isdisjoint(reader.topics):
+                    reader.wake.set()
 
     def _pass_on_heartbeats(self, values: Sequence[bytes]) -> None:
         for value in values:

@@ -33,6 +33,7 @@ class VectorFolder:
         self.durable = durable
         self._verified: dict[VectorRef, tuple[Path, bytearray]] = {}
         self._corrupt: set[VectorRef] = set()
+        self._spent: list[Path] = []
 
     def round_folder(self, round: int) -> Path:
         return self.folder / f"{round:06d}"
@@ -80,14 +81,25 @@ class VectorFolder:
         self._corrupt.add(ref)
 
     def forget_before(self, round: int) -> None:
-        """Free the memory that is kept about older rounds' vectors, the system's cache too."""
+        """Free the memory that is kept about older rounds' vectors."""
+        self._spent.clear()
         for ref in [ref for ref in list(self._verified) if ref.round < round]:
-            self._verified.pop(ref, None)
-            # They are never read again, and the next round's writes can reuse their pages.
-            if sys.platform == "linux" and self.durable:
-                with contextlib.suppress(FileNotFoundError), self.path(ref).open("rb", 0) as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            path, _ = self._verified.pop(ref)
+            if self.durable:
+                self._spent.append(path)
         self._corrupt = {ref for ref in self._corrupt if ref.round >= round}
+
+    def release_cached_pages(self) -> None:
+        """Drop one vector that will not be read again from the system's cache.
+
+        A write that follows at once reuses its pages, which is far cheaper than touching new ones.
+        """
+        with (
+            contextlib.suppress(IndexError, FileNotFoundError),
+            self._spent.pop().open("rb", 0) as file,
+        ):
+            if sys.platform == "linux":
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def delete_before(self, round: int, keep: tuple[VectorRef, ...]) -> None:
         kept = {self.path(ref) for ref in keep}
@@ -125,6 +137,7 @@ class _FileWriter(VectorWriter):
         if not (folder := store.round_folder(round)).is_dir():
             folder.mkdir(parents=True, exist_ok=True)
             store.sync([folder])
+        store.release_cached_pages()
         self._path = store.folder / f"{_UNFINISHED}{uuid.uuid4().hex}"
         self._file = self._path.open("xb", buffering=0)
 

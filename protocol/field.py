@@ -157,6 +157,11 @@ class FieldSum:
 
     def _fold(self) -> None:
         field, total = self._field, self._total
+        if (self._load, self._borrowed) == (2, 1):
+            # Between −q and q. Adding q makes the word smaller just if it has wrapped below 0.
+            np.minimum(total, np.add(total, field.q, out=self._spare), out=total)
+            self._load, self._borrowed = 1, 0
+            return
         if self._borrowed:
             total += self._borrowed * field.prime
         if self._load > 2:

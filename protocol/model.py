@@ -109,10 +109,12 @@ class Model:
 
     @classmethod
     def of(cls, layout: Layout, weights: Mapping[str, NDArray[Any]]) -> "Model":
-        model = cls(layout)
-        for tensor, flat in zip(layout.tensors, model.flat, strict=True):
+        return cls(layout).filled_with(weights)
+
+    def filled_with(self, weights: Mapping[str, NDArray[Any]]) -> "Model":
+        for tensor, flat in zip(self.layout.tensors, self.flat, strict=True):
             flat.reshape(tensor.shape)[...] = weights[tensor.name]
-        return model
+        return self
 
     def weights(self) -> Weights:
         """A copy that the caller may change."""

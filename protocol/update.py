@@ -23,8 +23,8 @@ class BadUpdateError(Exception):
         self.reason = reason
 
 
-def check_update(trained: object, base: Model, encoding: Encoding) -> Model:
-    """Copy what `train` returned, provided that it can be encoded without clipping or wrapping."""
+def check_update(trained: object, base: Model, encoding: Encoding, room: Model) -> Model:
+    """Copy what `train` returned into `room`, if it can be encoded without clipping or wrapping."""
     layout = base.layout
     if not isinstance(trained, Mapping):
         message = f"train() returned {type(trained).__name__}, not a dict of NumPy arrays"
@@ -36,7 +36,7 @@ def check_update(trained: object, base: Model, encoding: Encoding) -> Model:
         if problem := _mismatch(trained[tensor.name], tensor.shape, tensor.dtype):
             raise BadUpdateError(DropReason.WRONG_TENSORS, f"tensor {tensor.name!r} {problem}")
 
-    local = Model.of(layout, trained)
+    local = room.filled_with(trained)
     for index, tensor in enumerate(layout.tensors):
         (low, high), (base_low, base_high) = local.extremes[index], base.extremes[index]
         if not (math.isfinite(low) and math.isfinite(high)):

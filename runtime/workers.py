@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,9 +14,9 @@ from typing import Any
 from dppfl.agents.base import Job
 from dppfl.agents.task_jobs import TaskJob
 from dppfl.bus.vector_folder import UnsyncedWrites, VectorFolder
-from dppfl.protocol.model import Model
+from dppfl.protocol.model import Layout, Model
 from dppfl.protocol.state import State
-from dppfl.protocol.vectors import ForEach, read_whole
+from dppfl.protocol.vectors import Bytes, ForEach, read_whole
 from dppfl.runtime.task_lock import lock_of
 from dppfl.schemas.primitives import VectorRef
 
@@ -27,6 +28,7 @@ class _Workspace:
     vectors: UnsyncedWrites
     each: ForEach
     model: Callable[[State], Model]
+    blank: Callable[[Layout], Model]
 
 
 class Workers:
@@ -37,7 +39,9 @@ class Workers:
         self._task_pool = ThreadPoolExecutor(1, "dppfl-task")
         self._sync_pool = ThreadPoolExecutor(1, "dppfl-sync")
         self._unsynced: SimpleQueue[tuple[list[Path], Future[Any], object]] = SimpleQueue()
+        self._unfinished: set[Future[Any]] = set()  # Of the vector pool's jobs.
         self._model: tuple[VectorRef, Model] | None = None
+        self._spare_models: list[Bytes] = []
         self._model_lock = threading.Lock()
 
     def submit(self, job: Job) -> Future[Any]:
@@ -45,10 +49,12 @@ class Workers:
         outcome: Future[Any] = Future()
         if job.instant:
             self._run(job, outcome)
+        elif job.calls_task:
+            self._task_pool.submit(self._run, job, outcome)
         else:
-            (self._task_pool if job.calls_task else self._vector_pool).submit(
-                self._run, job, outcome
-            )
+            queued = self._vector_pool.submit(self._run, job, outcome)
+            self._unfinished.add(queued)
+            queued.add_done_callback(self._unfinished.discard)
         return outcome
 
     def _run(self, job: Job, outcome: Future[Any]) -> None:
@@ -57,7 +63,7 @@ class Workers:
         writes = UnsyncedWrites(self._vectors)
         try:
             with lock_of(job.task) if isinstance(job, TaskJob) else contextlib.nullcontext():
-                result = job.run(_Workspace(writes, self.each, self.model))
+                result = job.run(_Workspace(writes, self.each, self.model, self.blank))
         except BaseException as error:
             outcome.set_exception(error)
             return
@@ -91,6 +97,12 @@ class Workers:
                 self._model = ref, Model(state.layout, read_whole(self._vectors, ref))
             return self._model[1]
 
+    def blank(self, layout: Layout) -> Model:
+        """Reuses the memory of last round's updates: new pages cost more than the copy itself."""
+        model = Model(layout, self._spare_models.pop() if self._spare_models else None)
+        weakref.finalize(model, self._spare_models.append, model.data)
+        return model
+
     def each(self, work: Callable[[int], None], count: int) -> None:
         """Work through the indices, with the help of any thread that has nothing else to do."""
         indices = iter(range(count))
@@ -104,7 +116,7 @@ class Workers:
 
         helpers = []
         with contextlib.suppress(RuntimeError):  # The pool is closing.
-            for _ in range(min(count, self._threads) - 1):
+            for _ in range(min(count - 1, self._threads - max(1, len(self._unfinished)))):
                 helpers.append(self._vector_pool.submit(drain))
         try:
             drain()

@@ -14,7 +14,7 @@ from dppfl.agents.intake import Admitted, Intake
 from dppfl.agents.member import Member
 from dppfl.agents.task_jobs import Train
 from dppfl.protocol.chain import Chain
-from dppfl.protocol.model import Model
+from dppfl.protocol.model import Layout, Model
 from dppfl.protocol.state import State
 from dppfl.protocol.statements import Verifier
 from dppfl.protocol.vectors import ForEach, MemoryVectors, in_order, read_whole
@@ -75,6 +75,9 @@ class Host(Machine):
         self._readers: list[_Reader] = []
         self._outbox: deque[Submit | tuple[Event[Any], Record]] = deque()
         self.intake = Intake(self._bookmark, SharedVerifier())
+
+    def blank(self, layout: Layout) -> Model:
+        return Model(layout)
 
     def model(self, state: State) -> Model:
         return Model(state.layout, read_whole(self.vectors, state.standing.model))
