@@ -105,7 +105,9 @@ def _settled(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
             last = f"client-{chosen.clients - 1}"
             raise InputError(f"willingness: {name!r} is none of client-0 to {last}")
     # In one process nothing is late but by a fault, and many clients should beat less often.
-    silence = max(2.0 if chosen.bus else 0.5, chosen.clients / 40)
+    # Quick heartbeats pay only where there are dropouts to notice.
+    per_client = 0.005 if chosen.dropout or chosen.member_dropout else 0.05
+    silence = max(2.0 if chosen.bus else 0.25, round(chosen.clients * per_client, 3))
     local = {"deadlines": {"silence": silence, "join": silence}}
     if chosen.bus:
         local["broker"] = {"wait_s": 15}
