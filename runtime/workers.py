@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,7 @@ from dppfl.runtime.task_lock import lock_of
 from dppfl.schemas.primitives import VectorRef
 
 MOST_THREADS = 16  # Past this, memory bandwidth and the interpreter's lock leave no gain.
+_GATHER_S = 0.004
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ class Workers:
             outcome.set_result(result)
 
     def _sync(self) -> None:
+        if self._unsynced.empty():
+            return
+        if len(self._unfinished) > 4 * self._threads:
+            time.sleep(_GATHER_S)  # The workers have plenty to do, and batches cost fewer syncs.
         batch = [self._unsynced.get() for _ in range(self._unsynced.qsize())]
         try:
             self._vectors.sync([path for paths, _, _ in batch for path in paths])
