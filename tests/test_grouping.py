@@ -48,12 +48,12 @@ def test_everyone_is_in_one_pair_or_triple_whatever_the_order(data, count, third
 
 def test_sample_weights_are_proportional_and_at_most_one():
     weights, capped = weights_by_samples({"a": 3_000_000, "b": 2_000_000, "c": 1_000_000})
-    assert capped is None
+    assert capped == ()
     assert 0.5 < weights["a"] <= 1
     assert weights["a"] == 3 * weights["c"] == 1.5 * weights["b"]
 
 
 def test_no_weight_exceeds_half_the_total():
     weights, capped = weights_by_samples({"a": 1, "b": 10**9, "c": 2})
-    assert capped == "b"
+    assert capped == ("b",)
     assert weights["b"] == weights["a"] + weights["c"]
