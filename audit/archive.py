@@ -54,7 +54,8 @@ def write_archive(folder: RunFolder, target: Path) -> int:
     """Returns how many files it holds. Only the format's own files go in, so no stray secret."""
     files = 0
     try:
-        with unfinished_path(target).open("wb") as archive:
+        unfinished_path(target).unlink(missing_ok=True)
+        with unfinished_path(target).open("xb") as archive:
             _add(archive, _FIRST, io.BytesIO(FORMAT), len(FORMAT))
             for path in _files_of(folder):
                 is_ledger = path == folder.ledger

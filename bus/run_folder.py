@@ -49,6 +49,7 @@ def move_into_place(path: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
-    unfinished_path(path).touch(mode)
+    unfinished_path(path).unlink(missing_ok=True)  # A link left there could lead anywhere.
+    unfinished_path(path).touch(mode, exist_ok=False)
     unfinished_path(path).write_bytes(data)
     move_into_place(path)

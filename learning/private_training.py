@@ -57,6 +57,9 @@ class PrivateTraining:
         errors = ModuleValidator.validate(state.model) or GradSampleModule.validate(state.model)
         if errors:
             raise InputError(f"{_REFUSAL}: {' '.join(dict.fromkeys(map(str, errors)))}")
+        for name, layer in state.model.named_modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+                raise InputError(f"{_REFUSAL}: `max_norm` changes rows of {name!r} without noise")
 
     def check(self, data: Data) -> Dataset[Any]:
         """Refuse what would break the guarantee, before any budget is spent."""

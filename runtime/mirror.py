@@ -52,6 +52,11 @@ class _Progress(Frozen, frozen=True):
 def up_to_date(path: Path, topics: Collection[Topic] = LOGGED_TOPICS) -> Path:
     """The run's folder for a run's or an agent's folder, with what its broker has added."""
     if is_agent_folder((agent := operator_folder(path)).root):
+        # Settings slipped into a run's folder must not make an auditor connect anywhere.
+        if any(RunFolder(path).log.glob("*.log")) or RunFolder(path).model.exists():
+            raise InputError(
+                f"{path} is a run's folder, but holds {agent.settings_file}: remove it"
+            )
         folder, own = agent.run, agent.command_settings()
         url, broker, genesis = own.bus, own.broker, agent.genesis
     elif (saved := _unfinished_run(folder := RunFolder(path))) and saved.bus:

@@ -84,7 +84,8 @@ class Workers:
         try:
             self._vectors.sync([path for paths, _, _ in batch for path in paths])
         except OSError as error:
-            batch[0][1].set_exception(error)
+            for _, outcome, _ in batch:
+                outcome.set_exception(error)
             return
         for _, outcome, result in batch:
             outcome.set_result(result)

@@ -162,6 +162,11 @@ def test_empty_batches_and_a_frozen_batch_norm_are_fine(tmp_path):
     assert np.isfinite(update(task, tmp_path)).all()
 
 
+def test_an_embedding_that_rescales_the_rows_it_reads_is_refused():
+    with pytest.raises(InputError, match="max_norm"):
+        private_task(lambda: nn.Sequential(nn.Embedding(9, 8, max_norm=1), nn.Linear(8, 3)))
+
+
 class Centred(nn.Linear):
     def forward(self, points):
         return super().forward(points - points.mean(0))
