@@ -50,7 +50,6 @@ class Job(ABC):
     """Work too slow for an agent's step. Its repr is blank, since it may hold secrets."""
 
     state: State
-    calls_task: ClassVar[bool] = False  # Users' code is called by one job at a time.
     instant: ClassVar[bool] = False  # Not worth a thread.
 
     def needs(self) -> tuple[VectorRef, ...]:

@@ -1,6 +1,9 @@
 """The agents' vector work, which a driver runs off the event loop."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
 
 from dppfl.agents.base import Job, Workspace
 from dppfl.protocol.aggregation import NonzeroCheckError, Pool, aggregate
@@ -98,8 +101,7 @@ class Unmasked:
 
 
 def vectors_for(state: State, pools: tuple[Pool, ...]) -> tuple[VectorRef, ...]:
-    carried = (ref for ref in (state.standing.model, state.standing.moments) if ref)
-    return (*carried, *(ref for pool in pools for ref in pool.vectors))
+    return (*state.standing.carried, *(ref for pool in pools for ref in pool.vectors))
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,13 +123,11 @@ class Unmask(Job):
             )
         except NonzeroCheckError:
             return None
-        model_ref, moments_ref = (
-            None
-            if data is None
-            else write_whole(
-                store.create(state.round.number, self.committer, data.nbytes), data, each
-            )
-            for data in (result.model.data, result.moments)
-        )
-        assert model_ref is not None
+
+        def stored(data: NDArray[Any]) -> VectorRef:
+            writer = store.create(state.round.number, self.committer, data.nbytes)
+            return write_whole(writer, data, each)
+
+        model_ref = stored(result.model.data)
+        moments_ref = None if result.moments is None else stored(result.moments)
         return Unmasked(result.sums, result.model, model_ref, moments_ref)

@@ -46,7 +46,7 @@ def context_for(state: State, client: str, private_folder: Any = None) -> tasks.
 
 @dataclass(frozen=True, repr=False)
 class TaskJob(Job):
-    calls_task = True
+    """A job that calls users' code. A driver runs these one at a time."""
 
     task: Any
 

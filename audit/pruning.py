@@ -68,7 +68,7 @@ def plan_pruning(
     def note(report: RoundReport) -> None:
         standing = report.state.standing
         if report.model_check or not report.number:
-            latest.append((report.number, list(filter(None, (standing.model, standing.moments)))))
+            latest.append((report.number, list(standing.carried)))
             if keep_models:
                 kept.add(vectors.path(standing.model))
 

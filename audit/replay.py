@@ -148,7 +148,7 @@ class Replay:
         for ref in filter(None, (*summed, commit.model, commit.moments)):
             self._vectors_named.setdefault(ref, step.entry.payload.height)
 
-        needed = filter(None, (*summed, state.standing.model, state.standing.moments))
+        needed = (*summed, *state.standing.carried)
         lost = [ref for ref in needed if not (self.vectors and self.vectors.has(ref))]
         if self._recomputer and not lost:
             self._recomputer.check_commit(step, state, pools)

@@ -66,6 +66,11 @@ class Standing(Frozen, frozen=True, kw_only=True):
     benched_through: dict[str, int] = {}
     privacy_spent: dict[str, tuple[float, float]] = {}
 
+    @property
+    def carried(self) -> tuple[VectorRef, ...]:
+        """The vectors of earlier rounds that the current one still needs."""
+        return (self.model, self.moments) if self.moments else (self.model,)
+
 
 class Stage(StrEnum):
     OPENING = "opening"

@@ -245,7 +245,7 @@ class Node:
 
     def _tidy_up(self, chain: Chain) -> None:
         standing = chain.state.standing
-        carried = tuple(ref for ref in (standing.model, standing.moments) if ref)
+        carried = standing.carried
         self._bookmark.save(chain)
         self._courier.give_up(lambda ref: ref.round < self._round and ref not in carried)
         self.vectors.forget_before(self._round)

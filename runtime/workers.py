@@ -51,7 +51,7 @@ class Workers:
         outcome: Future[Any] = Future()
         if job.instant:
             self._run(job, outcome)
-        elif job.calls_task:
+        elif isinstance(job, TaskJob):
             self._task_pool.submit(self._run, job, outcome)
         else:
             queued = self._vector_pool.submit(self._run, job, outcome)

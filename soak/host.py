@@ -221,7 +221,7 @@ class Host(Machine):
         self._step(chain)
         if closed:
             self._bookmark, held = chain, self.vectors.held
-            carried = (state.standing.model, state.standing.moments)
+            carried = state.standing.carried
             for vector in [v for v in held if v.round < self._round and v not in carried]:
                 del held[vector]
 
