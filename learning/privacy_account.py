@@ -17,7 +17,7 @@ import msgspec
 from opacus.accountants.analysis.rdp import compute_rdp
 
 from dppfl.schemas.errors import InputError, RunError
-from dppfl.schemas.task import BudgetSpentError
+from dppfl.schemas.task import BudgetSpentError, PrivacyRecord
 from dppfl.schemas.task_settings import PrivacySettings
 
 FILE_NAME = "privacy-account.json"
@@ -35,9 +35,16 @@ class _Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class PrivacyAccount:
-    def __init__(self, folder: Path, budget: PrivacySettings) -> None:
+    def __init__(
+        self, folder: Path, budget: PrivacySettings, recorded: PrivacyRecord | None = None
+    ) -> None:
+        """The ledger's record binds the client too: its file may be lost, or from a backup."""
         self._path = folder / FILE_NAME
-        self._budget = budget
+        self._budget, self._recorded = budget, recorded
+
+    def order(self) -> int | None:
+        stored = self._read()
+        return None if stored is None else stored.order
 
     def epsilon(self) -> float:
         """What has been spent, at the budget's δ."""
@@ -59,13 +66,30 @@ class PrivacyAccount:
         if noise is None:
             raise BudgetSpentError(
                 f"the privacy budget of ε = {self._budget.epsilon:g} is spent: "
-                f"{stored.updates} updates took ε = {self.epsilon():.4g}"
+                f"this client has used ε = {self.epsilon():.4g}"
+                + (f", and its account lists {stored.updates} updates" if stored.updates else "")
             )
         divergence = stored.divergence + _divergence(noise, stored.order, sample_rate, steps)
         self._write(_Stored(1, stored.order, divergence, stored.updates + 1))
         return noise
 
     def _read(self) -> _Stored | None:
+        stored, recorded = self._read_file(), self._recorded
+        if recorded is None:
+            return stored
+        order = recorded.order or (stored and stored.order)
+        if not order:
+            # Spending at one order says nothing of another, so none can be shown to be left.
+            raise BudgetSpentError(
+                f"the ledger says that this client has spent ε = {recorded.epsilon:.4g}, and "
+                f"its account {self._path} is lost. Restore that file"
+            )
+        divergence = recorded.epsilon - conversion_cost(order, recorded.delta)
+        if stored is None or stored.order != order:
+            return _Stored(1, order, divergence, 0)
+        return _Stored(1, order, max(divergence, stored.divergence), stored.updates)
+
+    def _read_file(self) -> _Stored | None:
         try:
             return msgspec.json.decode(self._path.read_bytes(), type=_Stored)
         except FileNotFoundError:

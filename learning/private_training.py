@@ -37,7 +37,6 @@ class PrivateTraining:
     def __init__(
         self,
         settings: PrivacySettings,
-        state: ModelState,
         *,
         epochs: int,
         steps: int | None,
@@ -47,12 +46,14 @@ class PrivateTraining:
         step: Callable[[nn.Module, Any], Tensor] | None,
     ) -> None:
         self.settings = settings
-        self._state = state
         self._epochs, self._steps = epochs, steps
         self._batch_size, self._collate = batch_size, collate
         self._loss, self._step = loss, step
         self._model_checked = False
         best_order(settings, 1.0, 1)  # Refuses a budget that buys nothing.
+
+    def check_model(self, state: ModelState) -> None:
+        """Refuse what can be seen without data."""
         state.start_training()
         errors = ModuleValidator.validate(state.model) or GradSampleModule.validate(state.model)
         if errors:
@@ -61,8 +62,9 @@ class PrivateTraining:
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
                 raise InputError(f"{_REFUSAL}: `max_norm` changes rows of {name!r} without noise")
 
-    def check(self, data: Data) -> Dataset[Any]:
+    def check(self, state: ModelState, data: Data) -> Dataset[Any]:
         """Refuse what would break the guarantee, before any budget is spent."""
+        self._state = state
         if isinstance(data, DataLoader | IterableDataset):
             raise InputError(
                 "with differential privacy, `client_dataset` must return a Dataset that can be "
@@ -88,8 +90,13 @@ class PrivateTraining:
     def spent(self, context: Context) -> tuple[float, float]:
         return self._account(context).epsilon(), self.settings.delta
 
-    def train(self, data: Data, optimizer: RoundOptimizer, context: Context) -> None:
-        data = self.check(data)
+    def order(self, context: Context) -> int | None:
+        return self._account(context).order()
+
+    def train(
+        self, state: ModelState, data: Data, optimizer: RoundOptimizer, context: Context
+    ) -> None:
+        data = self.check(state, data)
         count = count_examples(data)
         steps_an_epoch = -(-count // self._batch_size)
         rate, steps = 1 / steps_an_epoch, self._steps or self._epochs * steps_an_epoch
@@ -116,7 +123,7 @@ class PrivateTraining:
     def _account(self, context: Context) -> PrivacyAccount:
         if context.private_folder is None:
             raise RunError("differential privacy needs a private folder for the client's account")
-        return PrivacyAccount(context.private_folder, self.settings)
+        return PrivacyAccount(context.private_folder, self.settings, context.privacy_recorded)
 
     def _clipped_sum(self, data: Dataset[Any], indices: Tensor) -> list[Tensor]:
         parameters = self._state.trainable

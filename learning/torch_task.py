@@ -137,7 +137,7 @@ class TorchTask:
         state.load(weights)
         state.start_training()
         if self._private is not None:
-            self._private.train(data, self._optimizer(context), context)
+            self._private.train(state, data, self._optimizer(context), context)
         else:
             with (
                 seeded(context.seed, self._device),
@@ -179,7 +179,7 @@ class TorchTask:
     def check_client(self, client: int) -> None:
         data = self.client_dataset(client)
         if self._private is not None:
-            self._private.check(data)
+            self._private.check(self._state, data)
 
     def use_privacy(self, settings: PrivacySettings) -> None:
         if self._private is not None:
@@ -193,9 +193,8 @@ class TorchTask:
             raise InputError(
                 f"differential privacy needs {error.name}: install the extra, dppfl[privacy]"
             ) from error
-        self._private = PrivateTraining(
+        private = PrivateTraining(
             settings,
-            self._state,
             epochs=self._epochs,
             steps=self._steps,
             batch_size=self._batch_size,
@@ -203,9 +202,14 @@ class TorchTask:
             loss=self._loss,
             step=self._step,
         )
+        private.check_model(self._state)
+        self._private = private
 
     def privacy_spent(self, context: Context) -> tuple[float, float] | None:
         return None if self._private is None else self._private.spent(context)
+
+    def privacy_order(self, context: Context) -> int | None:
+        return None if self._private is None else self._private.order(context)
 
     def client_dataset(self, client: int) -> Data:
         """Asked of the user's function once, and only where that client trains."""

@@ -8,7 +8,17 @@ from msgspec.structs import replace
 from dppfl.protocol import certificates
 from dppfl.protocol.field import FEWEST_FRACTIONAL_BITS, encoding_for
 from dppfl.protocol.model import Layout
-from dppfl.protocol.state import Charter, Party, Roster, Round, Stage, Standing, State, Writes
+from dppfl.protocol.state import (
+    STATE_FORMAT,
+    Charter,
+    Party,
+    Roster,
+    Round,
+    Stage,
+    Standing,
+    State,
+    Writes,
+)
 from dppfl.protocol.statements import Verifier
 from dppfl.schemas import limits
 from dppfl.schemas.decisions import Amend, Enrol, Genesis, Revoke
@@ -52,6 +62,7 @@ def genesis(event: Event[Genesis]) -> Writes:
     _check_model(decision, parties)
 
     charter = Charter(
+        format=STATE_FORMAT,
         federation=event.federation,
         authority=decision.authority,
         rules=decision.rules,
@@ -59,6 +70,7 @@ def genesis(event: Event[Genesis]) -> Writes:
         tensors=decision.tensors,
         frozen=decision.frozen,
         metadata=decision.metadata,
+        terms=decision.terms,
     )
     standing = Standing(rounds=decision.rounds, deadlines=decision.deadlines, model=decision.model)
     return {

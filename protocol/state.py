@@ -8,10 +8,13 @@ from enum import StrEnum
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
+from msgspec import UNSET, UnsetType
+
 from dppfl.protocol.field import Encoding, encoding_for
 from dppfl.protocol.masks import Committee
 from dppfl.protocol.model import Layout
 from dppfl.protocol.reputation import STARTING_REPUTATION
+from dppfl.schemas.decisions import NO_TERMS, Terms
 from dppfl.schemas.envelope import unpack
 from dppfl.schemas.primitives import Frozen, Role, TensorSpec, VectorRef
 from dppfl.schemas.reasons import DropReason, Ending, HaltReason, Refusal, SkipReason, require
@@ -21,10 +24,10 @@ STATE_FORMAT = 1
 Names = tuple[str, ...]
 
 
-class Charter(Frozen, frozen=True, kw_only=True):
+class Charter(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     """What the genesis fixes for good."""
 
-    format: int = STATE_FORMAT
+    format: int
     federation: bytes
     authority: bytes
     rules: Rules
@@ -32,6 +35,7 @@ class Charter(Frozen, frozen=True, kw_only=True):
     tensors: tuple[TensorSpec, ...]
     frozen: bytes | None
     metadata: str
+    terms: Terms = NO_TERMS
 
 
 class Party(Frozen, frozen=True):
@@ -65,11 +69,24 @@ class Standing(Frozen, frozen=True, kw_only=True):
     strikes: dict[str, int] = {}
     benched_through: dict[str, int] = {}
     privacy_spent: dict[str, tuple[float, float]] = {}
+    # Unset, and so not stored, unless the genesis's terms call for them.
+    best_model: VectorRef | UnsetType = UNSET
+    privacy_orders: dict[str, int] | UnsetType = UNSET
+
+    @property
+    def result(self) -> VectorRef:
+        """The model that the run gives its users if it ends now."""
+        return self.best_model or self.model
 
     @property
     def carried(self) -> tuple[VectorRef, ...]:
-        """The vectors of earlier rounds that the current one still needs."""
+        """The vectors of earlier rounds that the current one starts from."""
         return (self.model, self.moments) if self.moments else (self.model,)
+
+    @property
+    def kept(self) -> tuple[VectorRef, ...]:
+        """The vectors of earlier rounds that must outlast them."""
+        return (*self.carried, self.result)
 
 
 class Stage(StrEnum):

@@ -20,6 +20,7 @@ from dppfl.schemas.primitives import (
 )
 from dppfl.schemas.reasons import DropReason, HaltReason, SkipReason
 from dppfl.schemas.rules import Deadlines, Rounds, Rules
+from dppfl.schemas.scores import UNNAMED
 from dppfl.schemas.topics import Topic
 
 Dropped = dict[Name, DropReason]
@@ -29,7 +30,21 @@ class Decision(Payload, frozen=True):
     pass
 
 
-class Genesis(Decision, frozen=True, kw_only=True):
+class Terms(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """What the founding settles beside the users' rules. A genesis that lacks one has it off."""
+
+    score_name: Annotated[
+        str, Meta(pattern=limits.PRINTABLE_PATTERN, max_length=limits.MAX_SCORE_NAME_CHARACTERS)
+    ] = UNNAMED
+    task_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0  # For a task without its own.
+    keeps_best: bool = False  # The result is the model with the best score, not the last.
+    records_accounts: bool = False  # Private clients announce their accounts' Rényi orders.
+
+
+NO_TERMS = Terms()
+
+
+class Genesis(Decision, frozen=True, kw_only=True, omit_defaults=True):
     topic, roles = Topic.OPERATOR, (Role.OPERATOR,)
 
     authority: bytes  # The CA's certificate. All certificates are in DER.
@@ -42,6 +57,7 @@ class Genesis(Decision, frozen=True, kw_only=True):
     model: VectorRef
     frozen: Digest | None  # Of the tensors that never train.
     metadata: Annotated[str, Meta(max_length=limits.MAX_METADATA_CHARACTERS)]
+    terms: Terms = NO_TERMS
 
 
 class Open(Decision, frozen=True):

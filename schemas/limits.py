@@ -12,6 +12,8 @@ MAX_TENSORS = 100_000
 MAX_SAMPLES = 10**12
 MAX_WILLINGNESS_ENTRIES = 1_000
 MAX_METADATA_CHARACTERS = 4_000_000
+MAX_SCORE_NAME_CHARACTERS = 64
 
 # Names become file names and appear in topics' keys, so they are plain.
 NAME_PATTERN = r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,63}\Z"
+PRINTABLE_PATTERN = r"\A[^\x00-\x1f\x7f-\x9f]+\Z"

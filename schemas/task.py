@@ -13,6 +13,15 @@ Weights = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
+class PrivacyRecord:
+    """What the ledger says that a client has spent."""
+
+    epsilon: float
+    delta: float
+    order: int | None  # Of its Rényi account, if the ledger has it.
+
+
+@dataclass(frozen=True)
 class Context:
     """Who trains, and when."""
 
@@ -24,6 +33,7 @@ class Context:
     seed: int  # Below 2**32. Follows from the run's seed, the client and the round.
     proximal_mu: float = 0.0  # FedProx: add mu/2 * |local - global|^2 to the loss.
     private_folder: Path | None = None  # The client's own, for state that outlives a restart.
+    privacy_recorded: PrivacyRecord | None = None
 
 
 class Task(Protocol):
@@ -72,6 +82,30 @@ class HasFrozenWeights(Protocol):
 
 
 @runtime_checkable
+class TakesFrozenWeights(Protocol):
+    def use_frozen_weights(self, weights: Mapping[str, NDArray[Any]], /) -> None:
+        """Put these in place of the frozen tensors, from which they differ by rounding alone."""
+
+
+@runtime_checkable
+class NamesScore(Protocol):
+    def score_name(self) -> str:
+        """What the scores measure, such as "accuracy" or "R²". Asked once, at the founding."""
+
+
+@runtime_checkable
+class TakesSeed(Protocol):
+    def use_seed(self, seed: int, /) -> None:
+        """Build the model and the data from the run's seed, unless the task has its own."""
+
+
+@runtime_checkable
+class HasSettings(Protocol):
+    def settings(self) -> Mapping[str, str | float | bool | None]:
+        """What shapes the training. A run that resumes must find the same."""
+
+
+@runtime_checkable
 class HasMetadata(Protocol):
     def metadata(self) -> str:
         """Public text for the ledger and the model file, such as a table's schema."""
@@ -87,6 +121,12 @@ class DescribesItself(Protocol):
 class SpendsPrivacy(Protocol):
     def privacy_spent(self, context: Context, /) -> tuple[float, float] | None:
         """The client's (epsilon, delta) so far, the update just trained included."""
+
+
+@runtime_checkable
+class KeepsPrivacyAccount(Protocol):
+    def privacy_order(self, context: Context, /) -> int | None:
+        """The account's Rényi order. With it, the ledger's record can replace a lost account."""
 
 
 @runtime_checkable
