@@ -60,8 +60,7 @@ class Intake:
         if isinstance(payload, decisions.Order):
             return payload.sequence <= state.standing.orders
         if isinstance(payload, events.NewModel | events.NewMoments):
-            carried = state.standing.carried
-            return event.round < state.round.number and payload.vector not in carried
+            return event.round < state.round.number and payload.vector not in state.standing.kept
         return event.round < state.round.number
 
     def admit(self, event: Event[Any]) -> Admitted:

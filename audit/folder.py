@@ -119,7 +119,7 @@ class FolderAudit:
             self._vectors.forget_before(report.number)
         earlier = self.folder.model.with_stem(f"model-round-{report.number}")
         if report.record and earlier.is_file():
-            if problem := model_file_problem(earlier, report.state):
+            if problem := model_file_problem(earlier, report.state, report.state.standing.model):
                 raise FailedAuditError(Finding(Refusal.WRONG_MODEL, problem, place=earlier.name))
             self._verdict.checked.append(f"{earlier.name} is that round's model.")
         if self.on_round:
@@ -159,10 +159,13 @@ class FolderAudit:
             if path.is_file():
                 verdict.unchecked.append(f"{path.name}: the ledger does not reach the run's end.")
         elif path.is_file():
-            if problem := model_file_problem(path, chain.state):
+            if problem := model_file_problem(path, chain.state, standing.result):
                 verdict.fail(Finding(Refusal.WRONG_MODEL, problem, place=path.name))
             else:
-                verdict.checked.append(f"{path.name} is the model of round {standing.model.round}.")
+                why = ", which has the best recorded score" if standing.best_model else ""
+                verdict.checked.append(
+                    f"{path.name} is the model of round {standing.result.round}{why}."
+                )
         elif self._is_own_folder and standing.committed:
             verdict.lack(Finding("missing_file", "the file is missing", place=path.name))
         else:

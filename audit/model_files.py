@@ -11,11 +11,12 @@ from dppfl.protocol.model import Model, frozen_digest, numpy_dtype
 from dppfl.protocol.state import State
 from dppfl.protocol.vectors import VectorError, VectorWriter, read_whole, write_whole
 from dppfl.schemas.errors import InputError, RunError
+from dppfl.schemas.primitives import VectorRef
 from dppfl.schemas.task import Weights
 
 
-def model_file_problem(path: Path, state: State) -> str | None:
-    """How the file differs from the model, frozen tensors and metadata that `state` names."""
+def model_file_problem(path: Path, state: State, ref: VectorRef) -> str | None:
+    """How the file differs from that model, and from the genesis's frozen tensors and metadata."""
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -29,7 +30,6 @@ def model_file_problem(path: Path, state: State) -> str | None:
         found = weights.get(tensor.name)
         if found is None or (found.dtype.name, found.shape) != (tensor.dtype, tensor.shape):
             return f"it lacks the {tensor.dtype} tensor {tensor.name!r:.80} of shape {tensor.shape}"
-    ref = state.standing.model
     digests = VectorWriter(ref.round, ref.owner, ref.size)
     if write_whole(digests, Model.of(state.layout, weights).data) != ref:
         return f"its weights are not those that round {ref.round} committed"

@@ -61,14 +61,14 @@ def plan_pruning(
     folder: RunFolder, keep: int, *, keep_models: bool = False, each: ForEach = in_order
 ) -> Pruning:
     """Audit the run, and list the vectors of all but its last `keep` committed rounds."""
-    # Each committed round, with the vectors that the round after it starts from.
+    # Each committed round, with the vectors that must outlast it.
     latest: deque[tuple[int, list[VectorRef]]] = deque(maxlen=keep + 1)
     vectors, kept = StoredVectors(folder.vectors), set()
 
     def note(report: RoundReport) -> None:
         standing = report.state.standing
         if report.model_check or not report.number:
-            latest.append((report.number, list(standing.carried)))
+            latest.append((report.number, list(standing.kept)))
             if keep_models:
                 kept.add(vectors.path(standing.model))
 
@@ -80,10 +80,10 @@ def plan_pruning(
         raise RunError(
             f"nothing was pruned, since the audit does not pass: {printable(str(problem))}"
         )
-    through, carried = latest[0] if latest else (0, [])
+    through, lasting = latest[0] if latest else (0, [])
     if through < max(1, pruned_through(folder)):
         return Pruning(folder, verdict, -1, [])
-    kept.update(map(vectors.path, carried))
+    kept.update(map(vectors.path, lasting))
     files = [
         path
         for round in vectors.rounds()

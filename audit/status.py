@@ -18,9 +18,10 @@ from dppfl.schemas import events
 from dppfl.schemas.envelope import Event, parse
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.reasons import RefusedError
+from dppfl.schemas.scores import score_words
 from dppfl.schemas.topics import Topic
 
-STATUS_FORMAT = 1
+STATUS_FORMAT = 2
 MOST_NAMES_SHOWN = 12
 # The topic that each stage waits on.
 AWAITED_TOPIC = {
@@ -46,6 +47,7 @@ class Status:
     skipped: RoundSet
     abandoned: RoundSet
     awaited: list[str] | None = None
+    result: RoundRecord | None = None  # Of the round whose model the run gives, if it ends now.
 
     @property
     def awaited_topic(self) -> Topic | None:
@@ -77,7 +79,7 @@ class Status:
 
     def json(self) -> dict[str, Any]:
         state, standing, last = self.state, self.state.standing, self.last_committed
-        is_going = standing.ending is None
+        is_going, result = standing.ending is None, self.result
         return {
             "format": STATUS_FORMAT,
             "federation": state.charter.federation.hex(),
@@ -93,9 +95,12 @@ class Status:
             "abandoned_seals": self.abandoned.numbers(),
             "clients": len(state.clients),
             "counted": last.counted if last else (),
-            "accuracy": last and last.score,
-            "test_accuracy": last and last.test_score,
-            "model_digest": standing.model.digest.hex(),
+            "score_name": state.charter.terms.score_name,
+            "accuracy": result and result.headline_score,
+            "validation_accuracy": result and result.score,
+            "test_accuracy": result and result.test_score,
+            "model_round": standing.result.round,
+            "model_digest": standing.result.digest.hex(),
             "privacy_spent": standing.privacy_spent,
             "last_event_ms": self.last_event_ms,
         }
@@ -111,9 +116,9 @@ class Status:
             yield f"Awaited     {_some(self.awaited) or _NEXT[state.round.stage]}"
         yield f"Rounds      {standing.committed} of {standing.rounds} committed{''.join(others)}"
         if last:
-            score = "" if last.score is None else f", score {last.score:.4g}"
-            counted = f"{len(last.counted)} of {len(state.clients)} clients counted"
-            yield f"Last model  round {last.number}: {counted}{score}"
+            yield f"Last model  {self._describe(last)}"
+        if self.result and self.result is not last:
+            yield f"Best model  {self._describe(self.result)}"
         if record := state.record:
             why = f" ({record.skip_reason.words})" if record.skip_reason else ""
             if record is not last:
@@ -121,10 +126,15 @@ class Status:
             if left_out := [f"{name} ({reason.words})" for name, reason in record.dropped.items()]:
                 yield f"Left out    {_some(left_out)}"
         if standing.privacy_spent:
-            epsilon, delta = max(standing.privacy_spent.values())
+            epsilon, delta = map(max, zip(*standing.privacy_spent.values(), strict=True))
             yield f"Privacy     at most ε = {epsilon:.3g} spent, at δ = {delta:g}"
         yield f"Last event  {_ago(time.time() - self.last_event_ms / 1e3)}"
         yield f"Federation  {state.charter.federation.hex()}"
+
+    def _describe(self, record: RoundRecord) -> str:
+        counted = f"{len(record.counted)} of {len({*record.counted, *record.dropped})} clients"
+        scores = score_words(self.state.charter.terms.score_name, record.score, record.test_score)
+        return printable(", ".join([f"round {record.number}: {counted} counted", *scores]))
 
 
 _ANSWERS: dict[Topic, tuple[type, ...]] = {
@@ -167,6 +177,8 @@ def read_status(folder: RunFolder) -> Status | None:
             if record := state.record:
                 if record.outcome == "committed":
                     status.last_committed = record
+                    if record.number == state.standing.result.round:
+                        status.result = record
                 else:
                     closed = status.skipped if record.outcome == "skipped" else status.abandoned
                     closed.add(record.number)

@@ -63,7 +63,11 @@ def run(
     view = Progress(shown=progress)
     with lock_of(task) if task is not None else contextlib.nullcontext():
         task = _ready_task(task, chosen, folder)
-        start = Start.of(task, None if folder.genesis.exists() else chosen.initial_model)
+        start = (
+            Start.of(task)
+            if folder.genesis.exists()
+            else Start.founding(task, chosen.initial_model)
+        )
         require_workable(chosen.rules, chosen.clients, task)
         if isinstance(task, DescribesItself):
             with blame("the task's describe() failed"):
@@ -183,11 +187,16 @@ def _require_success(state: State, folder: RunFolder, last_failure: str | None) 
 def _result(outcome: Outcome, folder: RunFolder) -> Result:
     state = outcome.state
     rounds = [RoundResult.of(past, state) for past in outcome.rounds]
+    chosen = next(each for each in rounds if each.number == state.standing.result.round)
     return Result(
         weights=outcome.model.weights(),
         rounds=rounds,
         rounds_committed=state.standing.committed,
-        accuracy=next((each.accuracy for each in reversed(rounds) if each.committed), None),
+        model_round=chosen.number,
+        score_name=state.charter.terms.score_name,
+        accuracy=chosen.accuracy,
+        validation_accuracy=chosen.validation_accuracy,
+        test_accuracy=chosen.test_accuracy,
         ending=str(state.standing.ending),
         model=folder.model,
         out=folder.root,

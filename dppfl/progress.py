@@ -11,6 +11,7 @@ from rich.text import Text
 from dppfl.agents.base import Note
 from dppfl.protocol.state import RoundRecord, Stage, State
 from dppfl.runtime.history import PastRound
+from dppfl.schemas.scores import score_words
 
 _NAMES_SHOWN = 6
 _PHASES = {
@@ -38,10 +39,6 @@ def _groups(groups: Iterable[tuple[str, ...]]) -> str:
     return " + ".join(_counted(sizes[size], noun) for size, noun in nouns if sizes[size])
 
 
-def _score(value: float) -> str:
-    return f"{value:.2%}" if 0 <= value <= 1 else f"{value:.4g}"
-
-
 def _headline(past: PastRound, state: State) -> Text:
     record = past.record
     parts = [f"{len(record.counted)} of {len(state.clients)} clients"]
@@ -49,9 +46,7 @@ def _headline(past: PastRound, state: State) -> Text:
         parts = [(record.skip_reason or "by the operator").replace("_", " ")]
     elif record.waves:
         parts.append(_groups(record.waves[0]))
-    for name, value in (("validation", record.score), ("test", record.test_score)):
-        if value is not None:
-            parts.append(f"{name} {_score(value)}")
+    parts += score_words(state.charter.terms.score_name, record.score, record.test_score)
     colour = "green" if record.outcome == "committed" else "yellow"
     return Text.assemble(
         (f"Round {record.number} ", "bold"),

@@ -20,6 +20,7 @@ class RoundResult:
     recovered_sums: int  # Mask sums that a holder published in place of one that timed out.
     accuracy: float | None  # On test data if the task has any, else on the validation set.
     validation_accuracy: float | None
+    test_accuracy: float | None
     seconds: float
 
     @classmethod
@@ -32,18 +33,23 @@ class RoundResult:
             dropped={parties[name].index: str(why) for name, why in record.dropped.items()},
             groups=[[[parties[name].index for name in g] for g in wave] for wave in record.waves],
             recovered_sums=record.recovered_sums,
-            accuracy=record.score if record.test_score is None else record.test_score,
+            accuracy=record.headline_score,
             validation_accuracy=record.score,
+            test_accuracy=record.test_score,
             seconds=past.seconds,
         )
 
 
 @dataclass(frozen=True)
 class Result:
-    weights: Weights = field(repr=False)  # The final model's trained tensors.
+    weights: Weights = field(repr=False)  # The model's trained tensors.
     rounds: list[RoundResult] = field(repr=False)
     rounds_committed: int
+    model_round: int  # The last committed round or, with `patience`, the best.
+    score_name: str  # What the next three measure. They are that round's.
     accuracy: float | None
+    validation_accuracy: float | None
+    test_accuracy: float | None
     ending: str
     model: Path
     out: Path

@@ -141,8 +141,8 @@ def _check_results(state: State, event: Event[Commit]) -> None:
 def _after_commit(state: State, decision: Commit) -> Standing:
     old = state.standing
     best, since_best = old.best_score, old.rounds_since_best
+    improved = best is None or (decision.score is not None and decision.score > best)
     if decision.score is not None:
-        improved = best is None or decision.score > best
         best, since_best = (decision.score, 0) if improved else (best, since_best + 1)
     ending = None
     if old.committed + 1 >= old.rounds:
@@ -157,6 +157,7 @@ def _after_commit(state: State, decision: Commit) -> Standing:
         ending=ending,
         skips_in_a_row=0,
         failures_in_a_row=0,
+        best_model=decision.model if improved and old.best_model else old.best_model,
         best_score=best,
         rounds_since_best=since_best,
         reputations=old.reputations | decision.reputations,

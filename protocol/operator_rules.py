@@ -73,6 +73,8 @@ def genesis(event: Event[Genesis]) -> Writes:
         terms=decision.terms,
     )
     standing = Standing(rounds=decision.rounds, deadlines=decision.deadlines, model=decision.model)
+    if decision.terms.keeps_best:
+        standing = replace(standing, best_model=decision.model)
     return {
         "charter": charter,
         "roster": Roster(parties, decision.cohorts),

@@ -54,11 +54,15 @@ class Bookmark:
             self._anchors.setdefault(key, record.position)
 
     def save(self, chain: Chain) -> None:
-        now, model = chain.state.round.number, chain.state.standing.model.round
+        now, standing = chain.state.round.number, chain.state.standing
+        needed_from: dict[type, int] = {
+            NewModel: standing.result.round,
+            NewMoments: standing.model.round,
+        }
         self._anchors = {
             (partition, kind, round): position
             for (partition, kind, round), position in self._anchors.items()
-            if round >= (model if kind in (NewModel, NewMoments) else now)
+            if round >= needed_from.get(kind, now)
         }
         positions = dict(self.positions)
         for (partition, _, _), position in self._anchors.items():

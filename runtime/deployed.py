@@ -161,7 +161,7 @@ class DeployedAgent:
         standing = state.standing
         if standing.ending is None or standing.orders < self._orders_due:
             return self._is_revoked(state)
-        return not self._holds_model or self._vectors.has(standing.model)
+        return not self._holds_model or self._vectors.has(standing.result)
 
     def _ledger_moved(self, chain: Chain) -> None:
         assert self._node is not None
@@ -208,9 +208,9 @@ class DeployedAgent:
         assert standing.ending is not None
         path = self._folder.run.model
         if self._holds_model and standing.committed:
-            model = Model(state.layout, read_whole(self._vectors, standing.model))
+            model = Model(state.layout, read_whole(self._vectors, standing.result))
             save_model(path, model, state.charter.metadata, self._frozen)
-            self._log.info("saved the model", path=str(path))
+            self._log.info("saved the model", round=standing.result.round, path=str(path))
         if standing.ending.failed or not standing.committed:
             raise RunError(
                 f"the run stopped with {standing.committed} of {standing.rounds} rounds committed: "

@@ -55,7 +55,7 @@ def found_deployment(root: Path, plan: Plan) -> list[Applicant]:
     trained = settings.initial_model if settings.table.validation else None
     schema = load_metadata(Path(trained)) if trained else None
     task = load_task(settings, clients=settings.clients, seed=settings.rules.seed, metadata=schema)
-    start = Start.of(task, settings.initial_model)
+    start = Start.founding(task, settings.initial_model)
     require_workable(settings.rules, settings.clients, task)
 
     # Built inside the folder, since that may be a mount or the working directory.

@@ -1,7 +1,7 @@
 """Making a federation's genesis from its settings, its task and its parties' certificates."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,12 @@ from dppfl.protocol.state import Charter
 from dppfl.protocol.vectors import VectorStore, write_whole
 from dppfl.runtime.authority import Authority
 from dppfl.schemas import task as tasks
-from dppfl.schemas.decisions import Genesis
+from dppfl.schemas.decisions import Genesis, Terms
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.limits import MAX_METADATA_CHARACTERS
+from dppfl.schemas.limits import MAX_METADATA_CHARACTERS, MAX_SCORE_NAME_CHARACTERS
 from dppfl.schemas.primitives import Role
 from dppfl.schemas.rules import Deadlines, Rules
+from dppfl.schemas.scores import UNNAMED
 
 
 def standard_parties(clients: int, members: int) -> dict[str, Role]:
@@ -38,9 +39,19 @@ class Start:
     model: Model
     frozen: Mapping[str, NDArray[Any]]
     metadata: str
+    score_name: str = UNNAMED
 
     @classmethod
-    def of(cls, task: tasks.Task, initial_model: str | None = None) -> "Start":
+    def founding(cls, task: tasks.Task, initial_model: str | None = None) -> "Start":
+        """With what only the founder asks of a task."""
+        start = cls.of(task)
+        if initial_model is not None:
+            weights = _from_file(Path(initial_model), start.model.layout, start.frozen)
+            start = replace(start, model=Model.of(start.model.layout, weights))
+        return replace(start, score_name=_score_name(task))
+
+    @classmethod
+    def of(cls, task: tasks.Task) -> "Start":
         for method in ("initial_weights", "train"):
             if not callable(getattr(task, method, None)):
                 raise InputError(
@@ -55,10 +66,7 @@ class Start:
             raise InputError(
                 f"metadata() must return text of at most {MAX_METADATA_CHARACTERS:,} characters"
             )
-        layout = Layout.of(weights, buffers)
-        if initial_model is not None:
-            weights = _from_file(Path(initial_model), layout, frozen)
-        return cls(Model.of(layout, weights), frozen, metadata)
+        return cls(Model.of(Layout.of(weights, buffers), weights), frozen, metadata)
 
     def require_same_as(self, charter: Charter) -> None:
         """Refuse a task other than the one that the federation was founded with."""
@@ -67,6 +75,15 @@ class Start:
             raise InputError(f"the task's model differs from the run's, at tensor {tensor.name!r}")
         if frozen_digest(self.frozen) != charter.frozen:
             raise InputError("the task's frozen weights differ from those that the run began with")
+
+
+def _score_name(task: tasks.Task) -> str:
+    with blame("the task cannot be scored"):
+        name = task.score_name() if isinstance(task, tasks.NamesScore) else UNNAMED
+    longest = MAX_SCORE_NAME_CHARACTERS
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= longest):
+        raise InputError(f"score_name() must return 1 to {longest} printable characters")
+    return name
 
 
 def _from_file(path: Path, layout: Layout, frozen: Mapping[str, NDArray[Any]]) -> tasks.Weights:
@@ -140,5 +157,11 @@ def make_genesis(
         model=write_whole(vectors.create(0, committer, data.nbytes), data),
         frozen=frozen_digest(start.frozen),
         metadata=start.metadata,
+        terms=Terms(
+            score_name=start.score_name,
+            task_seed=rules.seed,
+            keeps_best=rules.patience is not None,
+            records_accounts=True,
+        ),
     )
     return authority.signer.sign(genesis, round=0, sent_ms=unix_ms).raw

@@ -117,7 +117,7 @@ class LocalRun:
                 on_note=self._observer.noted,
             )
             state = await node.run()
-        model = Model(state.layout, read_whole(self._vectors, state.standing.model))
+        model = Model(state.layout, read_whole(self._vectors, state.standing.result))
         if state.standing.committed:
             save_model(federation.folder.model, model, state.charter.metadata, self._start.frozen)
         return Outcome(state, model, self._history.rounds)
@@ -138,7 +138,7 @@ class LocalRun:
             )
         save_settings(folder, settings)
         if folder.model.exists():  # Kept, but not to be taken for the model of the rounds to come.
-            folder.model.replace(folder.model.with_stem(f"model-round-{standing.model.round}"))
+            folder.model.replace(folder.model.with_stem(f"model-round-{standing.result.round}"))
         terms = (settings.rounds, settings.deadlines)
         if standing.ending or terms != (standing.rounds, standing.deadlines):
             operator = self._federation.signers[OPERATOR]

@@ -244,13 +244,12 @@ class Node:
             self._wake.set()
 
     def _tidy_up(self, chain: Chain) -> None:
-        standing = chain.state.standing
-        carried = standing.carried
+        kept = chain.state.standing.kept
         self._bookmark.save(chain)
-        self._courier.give_up(lambda ref: ref.round < self._round and ref not in carried)
+        self._courier.give_up(lambda ref: ref.round < self._round and ref not in kept)
         self.vectors.forget_before(self._round)
         if not self.keeps_vectors:
-            self.vectors.delete_before(self._round, keep=carried)
+            self.vectors.delete_before(self._round, keep=kept)
 
     def _step(self, agent: Agent, given: Input) -> None:
         effects = agent.step(given, self._clock.now())

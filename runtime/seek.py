@@ -1,4 +1,4 @@
-"""Finds the current model near the commit topic's end, so that a newcomer skips the old ones."""
+"""Finds the oldest model that is still needed, so that a newcomer skips those before it."""
 
 import contextlib
 
@@ -14,7 +14,7 @@ COMMITS = (Topic.COMMIT, 0)
 
 async def position_of_model(bus: Bus, intake: Intake, start: int) -> int:
     """Where to read from instead of `start`. A broker's positions count records."""
-    model = intake.chain.state.standing.model
+    model = intake.chain.state.standing.result  # The current model is this one, or follows it.
     if model.round == 0:
         return start
     end = (await bus.ends([Topic.COMMIT]))[COMMITS]

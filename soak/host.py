@@ -108,7 +108,7 @@ class Host(Machine):
         self._waiting: dict[VectorRef, list[Job]] = {}
         self._armed, self._newest = math.inf, 0.0
         self._round = self._bookmark.state.round.number
-        self._replay_from = self._bookmark.state.standing.model.round
+        self._replay_from = self._bookmark.state.standing.result.round
         if world.scenario.ledger == "fabric" and self.role is not Role.COMMITTER:
             log, position, take = world.ledger.log, self._bookmark.height, self._take_decision
         else:
@@ -221,8 +221,8 @@ class Host(Machine):
         self._step(chain)
         if closed:
             self._bookmark, held = chain, self.vectors.held
-            carried = state.standing.carried
-            for vector in [v for v in held if v.round < self._round and v not in carried]:
+            kept = state.standing.kept
+            for vector in [v for v in held if v.round < self._round and v not in kept]:
                 del held[vector]
 
     # Acting

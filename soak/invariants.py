@@ -1,6 +1,8 @@
 """The names under which a failure is reported."""
 
 EXACT_SUM = "exact sum"
+BEST_MODEL = "the best model is kept"
+SPENDING = "spending is recorded"
 ONE_SEAL = "one sound seal"
 ONE_ANSWER = "members answer one seal"
 ONE_MASK = "one update a mask"

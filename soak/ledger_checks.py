@@ -14,7 +14,7 @@ from dppfl.protocol.vectors import MemoryVectors
 from dppfl.schemas import decisions
 from dppfl.schemas.envelope import Event
 from dppfl.soak.clock import demand
-from dppfl.soak.invariants import EXACT_SUM, ONE_SEAL, PROGRESS
+from dppfl.soak.invariants import BEST_MODEL, EXACT_SUM, ONE_SEAL, PROGRESS
 from dppfl.soak.shared import parse_once
 from dppfl.soak.task import DiceTask
 from dppfl.soak.witness import Witness
@@ -39,6 +39,7 @@ class LedgerChecks:
         self._witness, self._task, self._vectors = witness, task, vectors
         self._moments = np.zeros((2, state.layout.parameters))
         self._steps: set[tuple[int, str, int]] = set()
+        self._scored: list[decisions.Commit] = []
         self._begin_round()
 
     def _begin_round(self) -> None:
@@ -74,6 +75,7 @@ class LedgerChecks:
                 demand(number in self._witness.spoilt, PROGRESS, problem)
             case decisions.Commit():
                 self._check_commit(decision, before, after)
+                self._check_result(decision, after)
         if after.round.number != number:
             self.bases.setdefault(number + 1, self.bases[number])
             self._begin_round()
@@ -134,6 +136,13 @@ class LedgerChecks:
         close = (abs(np.subtract(model, base) - change) <= leeway).all()
         demand(close, EXACT_SUM, f"round {number}'s model does not follow from its sum")
         self.bases[number + 1] = model
+
+    def _check_result(self, commit: decisions.Commit, state: State) -> None:
+        self._scored.append(commit)
+        best = max(self._scored, key=lambda each: each.score or 0)  # The earliest, in a tie.
+        due = (best if state.rules.patience else commit).model
+        problem = f"the result is round {state.standing.result.round}'s model, not {due.round}'s"
+        demand(state.standing.result == due, BEST_MODEL, problem)
 
     def _weights(self, state: State) -> dict[str, float]:
         if state.rules.weighting == "equal":

@@ -16,7 +16,7 @@ from dppfl.soak.audit_check import check_audit
 from dppfl.soak.cast import Cast
 from dppfl.soak.clock import LONGEST_SPELL, Clock, ViolationError, demand
 from dppfl.soak.host import Host, World
-from dppfl.soak.invariants import NO_CRASH, PROGRESS
+from dppfl.soak.invariants import BEST_MODEL, NO_CRASH, PROGRESS
 from dppfl.soak.ledger_checks import LedgerChecks
 from dppfl.soak.liars import Outsider
 from dppfl.soak.nemesis import Nemesis
@@ -168,7 +168,10 @@ class Simulation:
             checks.update(rank.check_round(witness, number, base, number in self._committed))
         leaks.check_secrets(world)
         secrets = {secret for drawn in witness.drawn.values() for secret in drawn}
+        result = self._state.standing.result
         for host in self.hosts.values():
+            if host.role in (Role.CLIENT, Role.COMMITTER) and result != self._state.standing.model:
+                demand(host.vectors.has(result), BEST_MODEL, f"{host.name} lacks the result")
             self._report.totals["reordered"] += host.overtaken
             self._report.refused += Counter({str(k): n for k, n in host.intake.refused.items()})
             if host.role is not Role.CLIENT or host.name in ("client-0", "client-1"):

@@ -13,7 +13,7 @@ from dppfl.agents.committer import Committer
 from dppfl.agents.coordinator import Coordinator
 from dppfl.agents.member import Member
 from dppfl.protocol import closing_rules, contract, masks, round_rules, shares, statements
-from dppfl.protocol.state import Stage, written
+from dppfl.protocol.state import Stage, Standing, written
 from dppfl.protocol.statements import Verifier
 from dppfl.schemas import envelope
 from dppfl.schemas.decisions import Seal
@@ -298,6 +298,16 @@ def the_sum_is_exact(patch):
         object.__setattr__(client._attempt, "local", nudged)
 
     wrap(patch, Client, "_announce", announce)
+
+
+@removes(broken.BEST_MODEL)
+def the_result_is_the_best_model(patch):
+    patch.setattr(Standing, "result", property(lambda standing: standing.model))
+
+
+@removes(broken.BEST_MODEL)
+def parties_keep_the_best_model(patch):
+    patch.setattr(Standing, "kept", Standing.carried)
 
 
 @removes(broken.BOUNDED_MEMORY)

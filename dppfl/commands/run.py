@@ -46,6 +46,7 @@ def command(
 
     from dppfl.api import run
     from dppfl.schemas.errors import InputError
+    from dppfl.schemas.scores import score_words
     from dppfl.schemas.settings import merged, parse_assignments, read_toml
 
     given = {name: value for name, value in options.items() if value is not None}
@@ -65,7 +66,9 @@ def command(
         click.echo(json.dumps(summary, default=str))
         return
     early = "" if result.ending == "finished" else f" ({result.ending.replace('_', ' ')})"
-    score = result.accuracy
-    reached = "" if score is None else f", score {score:{'.2%' if 0 <= score <= 1 else '.4g'}}"
-    click.echo(f"Rounds committed: {result.rounds_committed}{early}{reached}")
+    click.echo(f"Rounds committed: {result.rounds_committed}{early}")
+    last = max(each.number for each in result.rounds if each.committed)
+    best = "" if result.model_round == last else f", from round {result.model_round}, the best"
+    if scores := score_words(result.score_name, result.validation_accuracy, result.test_accuracy):
+        click.echo(f"Result: {', '.join(scores)}{best}")
     click.echo(f"Model: {result.model}")
