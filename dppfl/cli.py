@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 import dppfl.commands
+from dppfl.commands._options import refuse_dropped_values
 from dppfl.schemas.errors import DppflError
 
 INTERRUPTED = 130
@@ -24,6 +25,14 @@ class _Commands(click.Group):
             return None
         command: click.Command = importlib.import_module(f"dppfl.commands.{cmd_name}").command
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, arguments = super().resolve_command(ctx, args)
+        if name and command and not ctx.resilient_parsing:
+            refuse_dropped_values(command, name, arguments, ctx)
+        return name, command, arguments
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -4,14 +4,16 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from dppfl.schemas.paths import PathSetting
+
 
 class BusSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    ca_file: str | None = None  # Who may vouch for the broker. Unset: the system's authorities.
-    certificate_file: str | None = None  # With key_file, for mutual TLS.
-    key_file: str | None = None
+    ca_file: PathSetting | None = None  # Who vouches for the broker. Unset: the system.
+    certificate_file: PathSetting | None = None  # With key_file, for mutual TLS.
+    key_file: PathSetting | None = None
 
     username: str | None = None  # SASL on Kafka, a login on MQTT.
-    password_file: str | None = None
+    password_file: PathSetting | None = None
     sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "SCRAM-SHA-512"
 
     allow_plain: bool = False  # Accept a connection without TLS to a host that is not loopback.

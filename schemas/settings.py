@@ -1,21 +1,25 @@
 """A run's settings, and the reading of settings from TOML files, options and keywords."""
 
 import difflib
+import functools
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, field
+from msgspec.inspect import LiteralType, Metadata, StructType, Type, UnionType, type_info
 
 from dppfl.schemas import limits
+from dppfl.schemas.agent_settings import AgentSettings
 from dppfl.schemas.bus_settings import BusSettings
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.events import Willingness
 from dppfl.schemas.fabric_settings import FabricSettings
+from dppfl.schemas.paths import PathSetting
 from dppfl.schemas.primitives import Name
 from dppfl.schemas.rules import FEWEST_CLIENTS, Deadlines, Rounds, Rules
 from dppfl.schemas.task_settings import TaskSettings
@@ -36,12 +40,6 @@ _TOML_SLIPS = {
     r"=\s*(True|TRUE|False|FALSE|(?i:yes|no))\b": "Write true or false",
     r"=\s*(?!true|false)[A-Za-z./~]": "Put text in quotes",
 }
-_PATH_KEYS = {
-    "": ("task", "data", "csv", "initial_model", "out", "private"),
-    "table": ("validation", "holdout"),
-    "broker": ("ca_file", "certificate_file", "key_file", "password_file"),
-    "fabric": ("msp", "tls_ca", "tls_certificate", "tls_key"),
-}
 
 
 class Settings(TaskSettings, kw_only=True, frozen=True):
@@ -52,12 +50,12 @@ class Settings(TaskSettings, kw_only=True, frozen=True):
     rules: Rules = field(default_factory=Rules)
     deadlines: Deadlines = field(default_factory=Deadlines)
     willingness: dict[Name, Willingness] = {}
-    initial_model: str | None = None
+    initial_model: PathSetting | None = None
     dropout: Probability = 0.0
     member_dropout: Probability = 0.0
 
-    out: str | None = None
-    private: str | None = None  # Where the keys go. Unset: beside `out`.
+    out: PathSetting | None = None
+    private: PathSetting | None = None  # Where the keys go. Unset: beside `out`.
     extend: bool = False
     bus: str | None = None
     broker: BusSettings = field(default_factory=BusSettings)
@@ -98,16 +96,31 @@ def _with_plain_keys(table: dict[str, Any], depth: int = 0) -> dict[str, Any]:
 
 def with_absolute_paths(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     settled = {k: dict(v) if isinstance(v, Mapping) else v for k, v in given.items()}
-    for section, keys in _PATH_KEYS.items():
+    for name in _path_settings():
+        section, _, key = name.rpartition(".")
         table = settled.get(section) if section else settled
-        for key in keys:
-            if isinstance(table, dict) and isinstance(table.get(key), str | PurePath):
-                if not str(table[key]):
-                    raise InputError(f"`{key}` is empty; it must name a file or folder")
-                if re.search(r"[\0-\x1f]", str(table[key])):  # Such as the \n of "C:\new".
-                    raise InputError(f"`{key}` holds a control character. {_BACKSLASHES}")
-                table[key] = os.path.realpath(folder / os.path.expanduser(table[key]))  # noqa: PTH111
+        if isinstance(table, dict) and key in table:
+            table[key] = _absolute(name, table[key], folder)
     return settled
+
+
+def _absolute(name: str, path: object, folder: Path) -> object:
+    if isinstance(path, list | tuple):
+        remedy = "Join the tables into one file" if name == "csv" else "Name one"
+        raise InputError(f"`{name}` takes one path, not a list. {remedy}")
+    if not isinstance(path, str | PurePath):
+        return path
+    if not str(path):
+        raise InputError(f"`{name}` is empty; it must name a file or folder")
+    if re.search(r"[\0-\x1f]", str(path)):  # Such as the \n of "C:\new".
+        raise InputError(f"`{name}` holds a control character. {_BACKSLASHES}")
+    return os.path.realpath(folder / os.path.expanduser(path))  # noqa: PTH111
+
+
+@functools.cache
+def _path_settings() -> list[str]:
+    kinds = (*_kinds(Settings), *_kinds(AgentSettings))
+    return sorted({name for name, kind in kinds if isinstance(kind, Metadata) and kind.extra})
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,21 +133,34 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+def agreed(*layers: Mapping[str, Any], within: str = "") -> dict[str, Any]:
+    """Joins layers of equal rank, such as a command's options, so that none may overrule."""
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            earlier = result.setdefault(key, value)
+            if isinstance(earlier, Mapping) and isinstance(value, Mapping):
+                result[key] = agreed(earlier, value, within=f"{within}{key}.")
+            elif earlier is not value and earlier != value:
+                raise InputError(f"`{within}{key}` is given two different values; give it once")
+    return result
+
+
+def parse_assignments(assignments: Iterable[str], option: str = "--set") -> dict[str, Any]:
     """`KEY=VALUE` or `SECTION.KEY=VALUE`. A value that is not TOML is taken as text."""
     layers = []
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not key:
-            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}")
+            raise InputError(f"{option} takes KEY=VALUE, not {assignment!r}")
         try:
-            value = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+            [value] = tomllib.loads(f"value = {text}").values()
+        except ValueError:  # Also for further lines, which must not be lost.
             value = text
         for name in reversed(key.split(".")):
             value = {name: value}
         layers.append(_with_plain_keys(value))
-    return merged(*layers)
+    return agreed(*layers)
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
@@ -175,21 +201,28 @@ def _plain_value(value: object) -> object:
 
 def _known_keys(shape: Any) -> dict[str, tuple[str, ...]]:
     """Each setting's dotted name, with its choices if it has a fixed few."""
+    known: dict[str, tuple[str, ...]] = {}
+    for name, kind in _kinds(shape):
+        known.setdefault(name, ())
+        if isinstance(kind, LiteralType):
+            known[name] = tuple(map(str, kind.values))
+    return known
 
-    def walk(kind: msgspec.inspect.Type, path: str) -> dict[str, tuple[str, ...]]:
-        match kind:
-            case msgspec.inspect.UnionType(types=options):
-                found = [walk(option, path) for option in options]
-                return {key: value for part in reversed(found) for key, value in part.items()}
-            case msgspec.inspect.StructType(fields=fields):
-                prefix = "" if path in ("", "rules") else f"{path}."
-                found = [walk(each.type, prefix + each.name) for each in fields]
-                return {path: ()} | {key: value for part in found for key, value in part.items()}
-            case msgspec.inspect.LiteralType(values=values):
-                return {path: tuple(map(str, values))}
-        return {path: ()}
 
-    return walk(msgspec.inspect.type_info(shape), "")
+def _kinds(shape: Any) -> Iterator[tuple[str, Type]]:
+    """Each setting's dotted name, with each type that it may have."""
+
+    def walk(kind: Type, path: str) -> Iterator[tuple[str, Type]]:
+        yield path, kind
+        if isinstance(kind, UnionType):
+            for option in kind.types:
+                yield from walk(option, path)
+        elif isinstance(kind, StructType):
+            prefix = "" if path in ("", "rules") else f"{path}."
+            for each in kind.fields:
+                yield from walk(each.type, prefix + each.name)
+
+    return walk(type_info(shape), "")
 
 
 def flattened(settings: Settings) -> dict[str, Any]:

@@ -4,13 +4,15 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from dppfl.schemas.paths import PathSetting
+
 _Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 
 class TableSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     # Rows that no client trains on. A trial that names no file sets rows of `csv` aside.
-    validation: str | None = None
-    holdout: str | None = None
+    validation: PathSetting | None = None
+    holdout: PathSetting | None = None
     validation_fraction: Annotated[float, Meta(gt=0, le=0.5)] = 0.2
 
     # How this site's files are written. What is left unset is read off each file.

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from dppfl.schemas.paths import PathSetting
 from dppfl.schemas.table_settings import TableSettings
 
 # The upper bounds also refuse infinity, which TOML can spell.
@@ -56,10 +57,10 @@ class PrivacySettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=T
 
 
 class TaskSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    task: str | None = None  # FILE.py:NAME
-    data: str | None = None
+    task: PathSetting | None = None  # FILE.py:NAME
+    data: PathSetting | None = None
     download: bool = False
-    csv: str | None = None
+    csv: PathSetting | None = None
     label: str | None = None
     table: TableSettings = field(default_factory=TableSettings)
     mnist: MnistSettings = field(default_factory=MnistSettings)

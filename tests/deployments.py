@@ -43,7 +43,8 @@ def task_in(folder):
 def init(folder, bus, *options, rounds=2, code=0):
     root = folder / "fed"
     task = task_in(folder)
-    common = ("--clients", 3, "--rounds", rounds, "--bus", bus, "--task", task)
+    usual = {"--clients": 3, "--rounds": rounds, "--bus": bus, "--task": task}
+    common = [part for pair in usual.items() if pair[0] not in options for part in pair]
     output = cli("init", root, *common, *options, code=code)
     return output if code else root
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from dppfl.chaincode_adapter.fabric_ledger import FabricLedger
-from dppfl.schemas.fabric_settings import read_fabric_settings
+from dppfl.schemas.fabric_file import read_fabric_settings
 
 LAUNCHER = Path(__file__).parents[1] / "compose" / "local" / "fabric"
 PROGRAMS = ("peer", "orderer", "osnadmin", "configtxgen", "cryptogen")

@@ -13,6 +13,7 @@ from dppfl.protocol.chain import Chain
 from dppfl.runtime.agent_folder import AgentFolder, write_certificate
 from dppfl.runtime.enrolment import authority_in
 from dppfl.schemas.errors import InputError, RunError
+from dppfl.schemas.fabric_file import read_fabric_settings
 from dppfl.schemas.primitives import Role
 
 BUS = "kafka://127.0.0.1:9092"  # Nothing here connects to it.
@@ -154,3 +155,34 @@ def test_a_halted_run_goes_on_once_its_seal_is_abandoned(tmp_path, monkeypatch):
     assert "round 2 has no seal" in cli("abandon", tmp_path / "run", code=2)
     result = dppfl.run(progress=False, **settings)
     assert [each.committed for each in result.rounds] == [False, True]
+
+
+PEER = '[Fabric]\nPeer = "peer:7051"\nTLS-CA = "ca.crt"\norganisation = "A"\nmsp = "msp"\n'
+
+
+def test_a_fabric_file_lies_between_the_configuration_and_the_options(tmp_path):
+    (tmp_path / "peer.toml").write_text(PEER + "timeout_s = 7")
+    (tmp_path / "c.toml").write_text('[fabric]\nchannel = "ours"\npeer = "other:1"')
+    files = ("--config", tmp_path / "c.toml", "--fabric", tmp_path / "peer.toml")
+    root = init(tmp_path, BUS, *files, "--set", "fabric.timeout_s=5")
+    assert settings_of(root / "client-2")["fabric"] == {
+        "peer": "peer:7051",
+        "tls_ca": str(tmp_path / "ca.crt"),
+        "organisation": "A",
+        "msp": str(tmp_path / "msp"),
+        "channel": "ours",
+        "timeout_s": 5,
+    }
+    assert read_fabric_settings(root / "client-2" / "agent.toml").channel == "ours"
+    assert read_fabric_settings(tmp_path / "peer.toml").peer == "peer:7051"
+
+
+def test_what_a_fabric_file_holds_beside_its_table_is_not_passed_over(tmp_path):
+    (file := tmp_path / "peer.toml").write_text("members = 4\n" + PEER)
+    assert "`members` is not" in init(tmp_path, BUS, "--fabric", file, code=2)
+    assert "`members` is not" in cli("run", "--fabric", file, "--out", tmp_path / "run", code=2)
+    assert (init(tmp_path, BUS, "--fabric", file, "--config", file) / "member-3").is_dir()
+    file.write_text('channel = "ours"\n' + PEER)
+    assert "move it below [fabric]" in cli("audit", tmp_path, "--fabric", file, code=2)
+    file.write_text(PEER)
+    assert "at most 3" in init(tmp_path, BUS, *["--fabric", file] * 4, code=2)

@@ -16,7 +16,7 @@ from dppfl.chaincode_adapter.fabric_identity import FabricIdentity
 from dppfl.chaincode_adapter.fabric_ranges import plan_for
 from dppfl.cli import main
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.fabric_settings import read_fabric_settings
+from dppfl.schemas.fabric_file import read_fabric_settings
 from dppfl.schemas.primitives import VectorRef, chunk_count
 
 SETTINGS = '[fabric]\npeer = "peer:7051"\ntls_ca = "ca.crt"\norganisation = "A"\nmsp = "../msp"\n'
@@ -68,9 +68,12 @@ def test_paths_in_settings_start_from_the_file(tmp_path, encoding):
     [
         (SETTINGS.replace("peer:", "grpcs://peer:"), "no scheme"),
         (SETTINGS.replace(":7051", ""), "HOST:PORT"),
-        (SETTINGS + 'chanel = "x"', "unknown field `chanel`"),
+        (
+            SETTINGS + 'chanel = "x"',
+            "did you mean `fabric.channel`",
+        ),
         (SETTINGS + 'tls_key = "x"', "go together"),
-        (SETTINGS.replace("[fabric]", ""), "missing required field `fabric`"),
+        (SETTINGS.replace("[fabric]", ""), r"has no \[fabric\] table"),
     ],
 )
 def test_wrong_settings_name_the_cause(tmp_path, text, message):

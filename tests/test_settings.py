@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+import tomli_w
 from core_tasks import Scripted, adding, run
 
 import dppfl
@@ -91,3 +92,19 @@ def test_a_slip_in_a_file_is_explained(tmp_path, text, hint):
 def test_assignments_reach_sections():
     given = parse_assignments(["server.optimizer=adam", "server.momentum = 0.5", "seed=3"])
     assert given == {"server": {"optimizer": "adam", "momentum": 0.5}, "seed": 3}
+
+
+def test_every_path_starts_from_its_file(tmp_path):
+    sections = {
+        "table": ("validation", "holdout"),
+        "fabric": ("msp", "tls_ca", "tls_certificate", "tls_key"),
+        "broker": ("ca_file", "certificate_file", "key_file", "password_file"),
+        "mqtt_broker": ("ca_file", "certificate_file", "key_file", "password_file"),
+    }
+
+    def table(path):
+        top = dict.fromkeys(("task", "data", "csv", "initial_model", "out", "private"), path)
+        return top | {name: dict.fromkeys(keys, path) for name, keys in sections.items()}
+
+    (tmp_path / "a.toml").write_text(tomli_w.dumps(table("x") | {"label": "x"}))
+    assert read_toml(tmp_path / "a.toml") == table(str(tmp_path / "x")) | {"label": "x"}

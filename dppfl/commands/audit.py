@@ -47,7 +47,7 @@ def command(
     from dppfl.audit.rounds import RoundReport
     from dppfl.commands._open_run import new_file, open_run, read_trust
     from dppfl.runtime.workers import Workers
-    from dppfl.schemas.fabric_settings import read_fabric_settings
+    from dppfl.schemas.fabric_file import read_fabric_settings
 
     trust = read_trust(Path(run), federation, checkpoint)
     peer = read_fabric_settings(Path(fabric)) if fabric else None

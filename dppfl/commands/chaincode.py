@@ -117,7 +117,7 @@ def ping(settings_file: Path) -> None:
     import asyncio
 
     from dppfl.chaincode_adapter.fabric_gateway import FabricError, Gateway
-    from dppfl.schemas.fabric_settings import read_fabric_settings
+    from dppfl.schemas.fabric_file import read_fabric_settings
 
     settings = read_fabric_settings(settings_file)
 

@@ -35,7 +35,7 @@ def command(
     from dppfl.runtime.orders import give_order
     from dppfl.schemas.decisions import Enrol
     from dppfl.schemas.errors import InputError
-    from dppfl.schemas.fabric_settings import read_fabric_settings
+    from dppfl.schemas.fabric_file import read_fabric_settings
     from dppfl.schemas.primitives import Role
 
     operator = operator_folder(folder)

@@ -5,7 +5,14 @@ from typing import Any
 
 import click
 
-from dppfl.commands._deployment import FILE, allow_plain_option, given_settings, set_option, writing
+from dppfl.commands._deployment import (
+    FILE,
+    allow_plain_option,
+    fabric_table,
+    given_settings,
+    set_option,
+    writing,
+)
 
 
 @click.command("init", short_help="Make a folder for each party of a deployed federation.")
@@ -58,7 +65,7 @@ def command(
     from dppfl.runtime.deployment import Plan, found_deployment
     from dppfl.runtime.enrolment import Applicant
     from dppfl.schemas.errors import InputError
-    from dppfl.schemas.fabric_settings import read_fabric_settings
+    from dppfl.schemas.fabric_file import peer_of
     from dppfl.schemas.primitives import OPERATOR, Role
     from dppfl.schemas.settings import merged, parse_settings, read_toml
 
@@ -74,13 +81,20 @@ def command(
     }
     options["table"] = validation and {"validation": validation}
     given = given_settings(assignments, allow_plain, options)
-    settings = parse_settings(merged(counts, read_toml(config) if config else {}, given))
+    written = read_toml(config) if config else {}
+    # One set of settings for each peer, which differ in [fabric] alone.
+    sets = [merged(written, fabric_table(path, config), given) for path in fabric]
+    peers = [peer_of(each, path) for each, path in zip(sets, fabric, strict=True)]
+    chosen = sets[0] if sets else merged(written, given)
+    settings = parse_settings(merged(counts, chosen))
+    if len(peers) > (most := max(settings.clients, settings.rules.members)):
+        raise InputError(f"--fabric: a party takes one file, so give at most {most}")
     plan = Plan(
         settings=settings,
         requests=applicants,
         mqtt=mqtt,
         mqtt_clients=mqtt_clients,
-        peers=[read_fabric_settings(path) for path in fabric],
+        peers=peers,
     )
     with writing(folder):
         parties = found_deployment(folder, plan)

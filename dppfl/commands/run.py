@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from dppfl.commands._deployment import fabric_table, given_settings
+
 
 @click.command("run", short_help="Train with a whole federation in this process.")
 @click.argument("config", required=False, type=click.Path(dir_okay=False))
@@ -47,14 +49,10 @@ def command(
     from dppfl.api import run
     from dppfl.schemas.errors import InputError
     from dppfl.schemas.scores import score_words
-    from dppfl.schemas.settings import merged, parse_assignments, read_toml
+    from dppfl.schemas.settings import merged
 
-    given = {name: value for name, value in options.items() if value is not None}
-    if fabric is not None:
-        if "fabric" not in (table := read_toml(Path(fabric))):
-            raise InputError(f"{fabric} has no [fabric] table")
-        given["fabric"] = table["fabric"]
-    settings = merged(parse_assignments(assignments), given)
+    peer = fabric_table(Path(fabric), Path(config) if config else None) if fabric else {}
+    settings = merged(peer, given_settings(assignments, False, options))
     for reserved in {"config", "progress"} & settings.keys():
         raise InputError(f"unknown setting `{reserved}`")
     with contextlib.redirect_stdout(sys.stderr):  # A task may print.
