@@ -29,6 +29,7 @@ from dppfl.schemas.reasons import Ending
 from dppfl.schemas.settings import Settings, merged, parse_settings, read_toml, with_absolute_paths
 from dppfl.schemas.task import DescribesItself, Task
 from dppfl.schemas.task_settings import TaskSettings
+from dppfl.schemas.unused_settings import refuse_unused_in_a_run
 
 T = TypeVar("T")
 
@@ -59,6 +60,8 @@ def run(
         local_folder.require_same_run(folder, parse_settings(saved), chosen)
     elif chosen.extend:
         raise InputError(f"extend: {folder.root} holds no run")
+    began_with = parse_settings(saved) if folder.genesis.exists() else None
+    refuse_unused_in_a_run(given, chosen, began_with, task_object=task is not None)
 
     view = Progress(shown=progress)
     with lock_of(task) if task is not None else contextlib.nullcontext():
@@ -68,7 +71,7 @@ def run(
             if folder.genesis.exists()
             else Start.founding(task, chosen.initial_model)
         )
-        require_workable(chosen.rules, chosen.clients, task)
+        require_workable(chosen.rules, chosen.clients, task, is_new=began_with is None)
         if isinstance(task, DescribesItself):
             with blame("the task's describe() failed"):
                 view.say(str(task.describe()))

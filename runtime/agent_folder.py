@@ -1,7 +1,7 @@
 """One deployed party's folder: its key, its certificate, its settings and its working state."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -23,6 +23,7 @@ from dppfl.schemas.errors import InputError
 from dppfl.schemas.primitives import OPERATOR
 from dppfl.schemas.reasons import RefusedError
 from dppfl.schemas.settings import convert_settings, merged, read_toml
+from dppfl.schemas.unused_settings import refuse_unused
 
 _COMMAND_WAIT_S = 15
 
@@ -64,7 +65,7 @@ class AgentFolder:
         """The public part: the genesis, the final model, and any copy of the log."""
         return RunFolder(self.root / "run")
 
-    def settings(self, overrides: Mapping[str, Any] | None = None) -> AgentSettings:
+    def written_settings(self) -> dict[str, Any]:
         if not self.settings_file.is_file():
             found = sorted(path.parent for path in self.root.glob(f"*/{self.settings_file.name}"))
             hint = f"name one such as {found[0]}" if found else "`dppfl init` makes them"
@@ -72,8 +73,19 @@ class AgentFolder:
         given = read_toml(self.settings_file)
         if (version := given.pop("agent_format", None)) != AGENT_FORMAT:
             raise InputError(f"{self.settings_file} has agent_format {version}, not {AGENT_FORMAT}")
+        return given
+
+    def settings(self, overrides: Mapping[str, Any] | None = None) -> AgentSettings:
+        given = self.written_settings()
         try:
             return convert_settings(merged(given, overrides or {}), AgentSettings)
+        except InputError as error:
+            raise InputError(f"{self.settings_file}: {error}") from None
+
+    def refuse_unused(self, unused: Iterable[tuple[str, str]]) -> None:
+        given = self.written_settings()
+        try:
+            refuse_unused(given, unused)
         except InputError as error:
             raise InputError(f"{self.settings_file}: {error}") from None
 

@@ -105,13 +105,15 @@ def _from_file(path: Path, layout: Layout, frozen: Mapping[str, NDArray[Any]]) -
     return weights
 
 
-def require_workable(rules: Rules, clients: int, task: tasks.Task) -> None:
+def require_workable(rules: Rules, clients: int, task: tasks.Task, *, is_new: bool = True) -> None:
     if problem := rules_problem(rules, clients):
         raise InputError(problem)
     if rules.weighting == "samples" and not isinstance(task, tasks.CountsSamples):
         raise InputError('weighting = "samples" needs a task with a samples(client) method')
     if rules.patience and not _can_score(task, "evaluate"):
         raise InputError("patience needs a validation set: a task whose evaluate() gives a score")
+    if is_new and rules.sensitivity != Rules().sensitivity and not _can_score(task, "evaluate"):
+        raise InputError("sensitivity needs a validation set: reputations follow its score")
     if rules.cohort_size and not _can_score(task, "holdout_score"):
         raise InputError(
             "cohort_size needs a hold-out set: a task whose holdout_score() gives a score"

@@ -92,6 +92,8 @@ async def _fate(reader: LedgerReader, order: Event[Order]) -> str | None:
 async def _desk(path: Path, private: str | None) -> AsyncIterator[tuple[Bus, LedgerReader, Signer]]:
     run = RunFolder(path)
     if not run.settings.is_file():
+        if private is not None:
+            raise InputError(f"--private is for the folder of a `dppfl run`, and {path} is none")
         folder = operator_folder(path)
         signer, settings = authority_in(folder).signer, folder.command_settings()
         with exclusive(folder.root):

@@ -102,7 +102,7 @@ class Scenario(Frozen, frozen=True, kw_only=True):
 
 
 # These are passed over, so that a run's own settings file serves as a scenario.
-_OF_A_RUN_ONLY = set(Settings.__struct_fields__) - set(Scenario.__struct_fields__)
+OF_A_RUN_ONLY = {*Settings.__struct_fields__, "aggregation"} - set(Scenario.__struct_fields__)
 
 
 def parse_scenario(given: Mapping[str, Any]) -> Scenario:
@@ -111,7 +111,7 @@ def parse_scenario(given: Mapping[str, Any]) -> Scenario:
     if "rules" in given:
         raise InputError("unknown setting `rules`: write its keys at the top level")
     rules = {key: value for key, value in given.items() if key in Rules.__struct_fields__}
-    others = {key: value for key, value in given.items() if key not in {*rules, *_OF_A_RUN_ONLY}}
+    others = {key: value for key, value in given.items() if key not in {*rules, *OF_A_RUN_ONLY}}
     if "fabric" in given:
         others.setdefault("ledger", "fabric")
     script = others.get("script", [])

@@ -72,7 +72,7 @@ def test_the_model_is_the_integer_sum_of_the_sealed(
             threshold=committee[1],
             min_clients=3,
             dropout=dropout,
-            member_dropout=member_dropout,
+            member_dropout=member_dropout if committee[0] > committee[1] else 0,
             seed=seed,
             deadlines={"silence": 0.15},
         )

@@ -28,11 +28,19 @@ def command(folder: Path, allow_plain: bool, assignments: tuple[str, ...], **opt
         from dppfl.runtime.agent_folder import AgentFolder
         from dppfl.runtime.deployed import DeployedAgent
         from dppfl.schemas.errors import InputError
+        from dppfl.schemas.unused_settings import in_an_agent, in_an_agents_options, refuse_unused
 
         own = AgentFolder(folder)
-        settings = own.settings(shared.given_settings(assignments, allow_plain, options))
+        given = shared.given_settings(assignments, allow_plain, options)
+        settings = own.settings(given)
+        if "mqtt" in given:
+            raise InputError("`mqtt` is a bridge's. An agent reaches MQTT with --bus mqtt://HOST")
         if settings.mqtt is not None:
             raise InputError(f"{folder} is a bridge's folder: run `dppfl bridge {folder}`")
-        await DeployedAgent(own, settings).run()
+        agent, role = DeployedAgent(own, settings), own.subject.role
+        own.refuse_unused(in_an_agent(role))
+        refuse_unused(given, in_an_agent(role))
+        refuse_unused(given, in_an_agents_options(settings, role, own.subject.name))
+        await agent.run()
 
     shared.serve(folder, run)

@@ -26,28 +26,35 @@ def command(folder: Path, allow_plain: bool, assignments: tuple[str, ...], **opt
         from msgspec.structs import replace
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-        from dppfl.bus.address import parse_address
+        from dppfl.bus.address import Address, parse_address
         from dppfl.bus.bridge import Bridge
         from dppfl.runtime.agent_folder import AgentFolder, require_private
         from dppfl.runtime.metrics import serving_metrics
+        from dppfl.schemas.bus_settings import BusSettings
         from dppfl.schemas.errors import InputError
+        from dppfl.schemas.unused_settings import in_a_bridge, in_a_bridges_options, refuse_unused
 
         own = AgentFolder(folder)
-        settings = own.settings(shared.given_settings(assignments, allow_plain, options))
+        given = shared.given_settings(assignments, allow_plain, options)
+        settings = own.settings(given)
         if settings.mqtt is None:
             raise InputError(f"{own.settings_file} names no MQTT broker: add --mqtt URL")
-        sides = []
-        for url, broker in (
-            (settings.bus, settings.broker),
-            (settings.mqtt, settings.mqtt_broker or settings.broker),
-        ):
+        if "mqtt" in own.written_settings():  # Or it is another party's folder, with its settings.
+            own.refuse_unused(in_a_bridge(settings))
+        refuse_unused(given, in_a_bridges_options(settings))
+
+        def side(url: str, table: BusSettings | None) -> tuple[Address, BusSettings]:
+            broker = table or settings.broker
+            broker = replace(broker, allow_plain=broker.allow_plain or allow_plain)
             address = parse_address(url, broker)
             require_private(broker.key_file)
             require_private(broker.password_file)
-            if not address.uses_tls:  # The certificates are for the other side.
+            if table is None and not address.uses_tls:  # The certificates are for the other side.
                 broker = replace(broker, ca_file=None, certificate_file=None, key_file=None)
-            sides.append((address, broker))
-        bridge = Bridge(own.federation.hex(), *sides[0], *sides[1])
+            return address, broker
+
+        kafka, mqtt = side(settings.bus, None), side(settings.mqtt, settings.mqtt_broker)
+        bridge = Bridge(own.federation.hex(), *kafka, *mqtt)
 
         def measure() -> Iterator[Metric]:
             yield GaugeMetricFamily(

@@ -68,6 +68,7 @@ def command(
     from dppfl.schemas.fabric_file import peer_of
     from dppfl.schemas.primitives import OPERATOR, Role
     from dppfl.schemas.settings import merged, parse_settings, read_toml
+    from dppfl.schemas.unused_settings import in_a_founding, refuse_unused
 
     applicants = []
     for path in requests:
@@ -87,6 +88,7 @@ def command(
     peers = [peer_of(each, path) for each, path in zip(sets, fabric, strict=True)]
     chosen = sets[0] if sets else merged(written, given)
     settings = parse_settings(merged(counts, chosen))
+    refuse_unused(chosen, in_a_founding(settings, mqtt))
     if len(peers) > (most := max(settings.clients, settings.rules.members)):
         raise InputError(f"--fabric: a party takes one file, so give at most {most}")
     plan = Plan(

@@ -59,13 +59,11 @@ def command(
     """
     from rich.console import Console
 
-    from dppfl.schemas.scenario import parse_scenario
-    from dppfl.schemas.settings import merged, parse_assignments, read_toml
-
+    if timeline and jobs not in (None, 1):
+        raise click.UsageError("--timeline runs one seed at a time, so it takes no --jobs")
     scenario = None
     if file is not None or assignments:
-        written = {} if file is None else read_toml(Path(file))
-        scenario = parse_scenario(merged(written, parse_assignments(assignments)))
+        scenario = _read_scenario(file, assignments, first_seed, simulated=bus is None)
     if first_seed is None:
         first_seed = scenario.rules.seed if scenario else 0
 
@@ -91,10 +89,30 @@ def command(
         click.echo(json.dumps(report.as_json()))
     else:
         Console().print(report.as_table())
-        given = [*([file] if file else []), *(f"--set={each}" for each in assignments)]
-        _print_verdict(report, None if bus else shlex.join(["dppfl", "soak", *given]))
+        _print_verdict(report, None if bus else _command_up_to_seed(file, assignments))
     if report.failures:
         raise SystemExit(1)
+
+
+def _read_scenario(
+    file: str | None, assignments: tuple[str, ...], first_seed: int | None, *, simulated: bool
+) -> "Scenario":
+    from dppfl.schemas.scenario import OF_A_RUN_ONLY, parse_scenario
+    from dppfl.schemas.settings import agreed, merged, parse_assignments, read_toml
+    from dppfl.schemas.unused_settings import in_a_soak, refuse_unused
+
+    written = {} if file is None else read_toml(Path(file))
+    given = agreed(
+        parse_assignments(assignments), {} if first_seed is None else {"seed": first_seed}
+    )
+    scenario = parse_scenario(merged(written, given) if written or assignments else {})
+    # Real processes run for --duration, whatever becomes of their rounds.
+    idle = OF_A_RUN_ONLY | (set() if simulated else {"rounds", "max_skips"})
+    refuse_unused(given, [(" ".join(idle), "this soak does not use it. Remove it")])
+    refuse_unused(merged(written, given), in_a_soak(scenario, simulated=simulated))
+    if passed_over := sorted(written.keys() & idle - {"fabric"}):
+        click.echo(f"This soak does not use the file's {', '.join(passed_over)}.", err=True)
+    return scenario
 
 
 def _simulate(
@@ -122,6 +140,14 @@ def _simulate(
     return total
 
 
+def _command_up_to_seed(file: str | None, assignments: tuple[str, ...]) -> str:
+    others = [each for each in assignments if each.partition("=")[0].strip().lower() != "seed"]
+    words = ["dppfl", "soak", *([file] if file else []), *(f"--set={each}" for each in others)]
+    return shlex.join(words) + (
+        " --set=seed=" if len(others) < len(assignments) else " --first-seed "
+    )
+
+
 def _print_verdict(report: "Report", invocation: str | None) -> None:
     for stall in report.stalls[:SHOWN]:
         click.echo(f"Stalled: {stall}")
@@ -129,7 +155,7 @@ def _print_verdict(report: "Report", invocation: str | None) -> None:
         click.echo("\n".join(("", *failure.timeline)))
         click.echo(f"Seed {failure.seed} breaks '{failure.invariant}': {failure.detail}")
         if invocation:
-            click.echo(f"Again: {invocation} --first-seed {failure.seed} --seeds 1 --timeline")
+            click.echo(f"Again: {invocation}{failure.seed} --seeds 1 --timeline")
     passed = report.seeds - len({failure.seed for failure in report.failures})
     click.echo(
         f"{'FAIL' if report.failures else 'PASS'}: {passed:,} of {report.seeds:,} seeds held"
