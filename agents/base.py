@@ -102,6 +102,7 @@ class Note:
 
     message: str
     fields: dict[str, object] = field(default_factory=dict)
+    error: BaseException | None = field(default=None, repr=False)  # What the task raised.
 
 
 # A driver completes an agent's Publish, Submit and Remember effects in order. Heartbeats overtake.

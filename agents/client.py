@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from msgspec import UNSET
 
 from dppfl.agents.base import Agent, Entropy, Job, Note
 from dppfl.agents.jobs import MaskUpdate
@@ -62,7 +63,7 @@ class Client(Agent):
             if not self._training_begun:
                 self._training_begun = True
                 context = context_for(self.state, self.name, self._private_folder)
-                self._effects.append(Train(self.state, self._task, context))
+                self._effects.append(Train(self.state, self._task, self.name, context))
         elif stage is Stage.UPLOAD and (attempt := self._grouped_attempt()):
             self._keep_beating()
             if self._uploaded_wave < self.state.round.wave:
@@ -82,7 +83,7 @@ class Client(Agent):
         if isinstance(result, SatOut):
             self._sitting_out = True
             fields = {"round": self._round, "reason": str(result.reason), "detail": result.detail}
-            self._effects.append(Note("sitting the round out", dict(fields)))
+            self._effects.append(Note("sitting the round out", dict(fields), result.error))
             self._publish(Decline(result.reason), wave=0)
         elif isinstance(result, Trained):
             if self.state.round.stage is Stage.READY:
@@ -105,6 +106,7 @@ class Client(Agent):
                 willingness=self._willingness,
                 samples=trained.samples,
                 privacy_spent=trained.privacy_spent,
+                privacy_order=trained.privacy_order or UNSET,
             )
         )
         mask_seeds = tuple(scope.stream_seed(index, seed) for index, seed in enumerate(seeds))

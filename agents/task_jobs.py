@@ -5,6 +5,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
@@ -14,13 +15,14 @@ from dppfl.agents.jobs import vectors_for
 from dppfl.protocol.aggregation import NonzeroCheckError, Pool, aggregate
 from dppfl.protocol.cohort_gate import Bar, contenders
 from dppfl.protocol.model import Model, is_whole
-from dppfl.protocol.state import State
+from dppfl.protocol.state import UNPROTECTED, State
 from dppfl.protocol.update import BadUpdateError, check_update
 from dppfl.schemas import limits
 from dppfl.schemas import task as tasks
 from dppfl.schemas.decisions import Gate
 from dppfl.schemas.envelope import pack
-from dppfl.schemas.errors import RunError
+from dppfl.schemas.errors import DppflError, RunError
+from dppfl.schemas.events import PrivacySpent, RenyiOrder
 from dppfl.schemas.primitives import VectorRef
 from dppfl.schemas.reasons import DropReason
 from dppfl.schemas.rules import ServerStep
@@ -31,16 +33,17 @@ def training_seed(run_seed: int, client: int, round: int) -> int:
 
 
 def context_for(state: State, client: str, private_folder: Any = None) -> tasks.Context:
-    index = state.roster.parties[client].index
+    index, spent = state.roster.parties[client].index, state.standing.privacy_spent.get(client)
     return tasks.Context(
         client=index,
-        clients=state.round.enrolled,
+        clients=state.client_places,
         round=state.round.number,
         committed=state.standing.committed,
         rounds=state.standing.rounds,
         seed=training_seed(state.rules.seed, index, state.round.number),
         proximal_mu=state.rules.proximal_mu,
         private_folder=private_folder,
+        privacy_recorded=spent and tasks.PrivacyRecord(*spent, state.privacy_order(client) or None),
     )
 
 
@@ -56,17 +59,20 @@ class Trained:
     local: Model
     accuracy: float | None
     samples: int
-    privacy_spent: tuple[float, float] | None
+    privacy_spent: PrivacySpent | None
+    privacy_order: int | None
 
 
 @dataclass(frozen=True)
 class SatOut:
     reason: DropReason
     detail: str  # For the client's own log.
+    error: BaseException | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Train(TaskJob):
+    client: str
     context: tasks.Context
 
     def needs(self) -> tuple[VectorRef, ...]:
@@ -78,17 +84,52 @@ class Train(TaskJob):
             trained = task.train(base.weights(), self.context)
             local = check_update(trained, base, self.state.encoding, workspace.blank(base.layout))
             del trained  # It may be large, and scoring makes another copy.
-            score = _score(task.evaluate(local.weights())) if hasattr(task, "evaluate") else None
-            spent = task.privacy_spent(self.context) if hasattr(task, "privacy_spent") else None
-            spent = spent and (float(spent[0]), float(spent[1]))
-            accuracy = score if score is not None and 0 <= score <= 1 else None
-            return Trained(local, accuracy, self._samples(), spent)
+            spent, order = self._spending()
+            # An announcement may never be grouped, and then the ledger would not learn its cost.
+            accuracy = None if spent else self._accuracy(local)
+            return Trained(local, accuracy, self._samples(), spent, order)
         except BadUpdateError as error:
             return SatOut(error.reason, str(error))
         except tasks.BudgetSpentError as error:
             return SatOut(DropReason.BUDGET_SPENT, str(error))
-        except (Exception, SystemExit):
-            return SatOut(DropReason.TASK_ERROR, traceback.format_exc())
+        except DppflError as error:
+            return SatOut(DropReason.TASK_ERROR, str(error), error)
+        except (Exception, SystemExit) as error:
+            return SatOut(DropReason.TASK_ERROR, traceback.format_exc(), error)
+
+    def _accuracy(self, local: Model) -> float | None:
+        if not hasattr(self.task, "evaluate"):
+            return None
+        score = _score(self.task.evaluate(local.weights()))
+        return score if score is not None and 0 <= score <= 1 else None
+
+    def _spending(self) -> tuple[PrivacySpent | None, int | None]:
+        """The ε on the ledger covers all of a client's updates, so all are private or none."""
+        task, context = self.task, self.context
+        spent = task.privacy_spent(context) if hasattr(task, "privacy_spent") else None
+        if spent is None:
+            if context.privacy_recorded:
+                raise RunError(
+                    f"the ledger says that this client has spent ε = "
+                    f"{context.privacy_recorded.epsilon:.4g}, and an update without differential"
+                    " privacy would void that guarantee. Give the task its `epsilon` again"
+                )
+            return None, None
+        if self.state.privacy_order(self.client) == UNPROTECTED:
+            raise RunError(
+                "this client has sent updates without differential privacy, which no ε would"
+                " cover. Take `epsilon` away, or start a new run"
+            )
+        order = None
+        if self.state.charter.terms.records_accounts and hasattr(task, "privacy_order"):
+            order = task.privacy_order(context)
+        try:
+            given = (tuple(map(float, spent)), order)
+            return msgspec.convert(given, tuple[PrivacySpent, RenyiOrder | None])
+        except msgspec.ValidationError as error:
+            raise RunError(
+                f"privacy_spent() gave {spent!r:.80}, not a finite ε and a δ from 0 to 1 ({error})"
+            ) from None
 
     def _samples(self) -> int:
         # The count is public, so it leaves the client only where the weighting needs it.

@@ -78,6 +78,7 @@ class Progress:
     def __init__(self, *, shown: bool) -> None:
         self.console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         self.last_failure: str | None = None
+        self.last_error: BaseException | None = None
         self._shown = shown
         self._details_shown: set[object] = set()
         self._state: State | None = None
@@ -119,11 +120,14 @@ class Progress:
             self.say(_headline(past, state))
             for line, style in _details(past.record):
                 self.say(f"    {line}", style)
+            before = self._state.model_digest if self._state else None
+            if past.record.counted and past.record.model == before:
+                self.say("    no weight moved", "yellow")
 
     def noted(self, agent: str, note: Note) -> None:
         """One process holds every client's own log. A fault that they share is shown once."""
         detail = str(note.fields.get("detail", "")).strip()
-        self.last_failure = f"{agent}: {detail}"
+        self.last_failure, self.last_error = f"{agent}: {detail}", note.error
         if detail not in self._details_shown:
             self._details_shown.add(detail)
             self.console.print(f"{agent} is {note.message}: {detail}", style="red")

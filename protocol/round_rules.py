@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dppfl.protocol import statements
 from dppfl.protocol.grouping import form_groups
-from dppfl.protocol.state import Entrant, Names, Round, Stage, State, Writes
+from dppfl.protocol.state import UNPROTECTED, Entrant, Names, Round, Stage, Standing, State, Writes
 from dppfl.protocol.statements import Verifier
 from dppfl.protocol.weighting import weights_by_samples
 from dppfl.schemas.decisions import Group, Open, Regroup, Seal
@@ -131,11 +131,20 @@ def group(state: State, event: Event[Group], verifier: Verifier) -> Writes:
         waves=(groups,),
         dropped=decision.dropped,
     )
+    standing = _with_spending(state, said)
+    return {"round": grouped} | ({} if standing == state.standing else {"standing": standing})
+
+
+def _with_spending(state: State, said: Mapping[str, Announcement]) -> Standing:
+    """Recorded before any upload, so the ledger knows the cost of each update that has left."""
+    old = state.standing
     spent = {name: a.privacy_spent for name, a in said.items() if a.privacy_spent}
-    if not spent:
-        return {"round": grouped}
-    standing = replace(state.standing, privacy_spent=state.standing.privacy_spent | spent)
-    return {"round": grouped, "standing": standing}
+    standing = replace(old, privacy_spent=old.privacy_spent | spent)
+    if not state.charter.terms.records_accounts:
+        return standing
+    orders = {name: a.privacy_order for name, a in said.items() if a.privacy_order}
+    unprotected = dict.fromkeys((name for name in said if name not in spent), UNPROTECTED)
+    return replace(standing, privacy_orders=(old.privacy_orders or {}) | orders | unprotected)
 
 
 def _check_escrow(state: State, verifier: Verifier, decision: Group, digests: set[bytes]) -> None:

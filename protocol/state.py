@@ -21,6 +21,7 @@ from dppfl.schemas.reasons import DropReason, Ending, HaltReason, Refusal, SkipR
 from dppfl.schemas.rules import Deadlines, Rules
 
 STATE_FORMAT = 1
+UNPROTECTED = 0  # In place of an account's order: the client trains without differential privacy.
 Names = tuple[str, ...]
 
 
@@ -71,7 +72,7 @@ class Standing(Frozen, frozen=True, kw_only=True):
     privacy_spent: dict[str, tuple[float, float]] = {}
     # Unset, and so not stored, unless the genesis's terms call for them.
     best_model: VectorRef | UnsetType = UNSET
-    privacy_orders: dict[str, int] | UnsetType = UNSET
+    privacy_orders: dict[str, int] | UnsetType = UNSET  # Of each account, or UNPROTECTED.
 
     @property
     def result(self) -> VectorRef:
@@ -201,6 +202,14 @@ class State:
         )
 
     @cached_property
+    def client_places(self) -> int:
+        """The revoked keep their places, so that no other client's index or shard moves."""
+        return sum(
+            party.role is Role.CLIENT and party.first_round <= self.round.number
+            for party in self.roster.parties.values()
+        )
+
+    @cached_property
     def encoding(self) -> Encoding:
         return encoding_for(self.rules, max(1, self.round.enrolled or len(self.clients)))
 
@@ -232,6 +241,9 @@ class State:
 
     def total_weight(self, clients: Names) -> float:
         return math.fsum(self.round.entrants[name].weight for name in clients)
+
+    def privacy_order(self, client: str) -> int | None:
+        return (self.standing.privacy_orders or {}).get(client)
 
     def reputation(self, client: str) -> Decimal:
         return Decimal(self.standing.reputations.get(client, STARTING_REPUTATION))

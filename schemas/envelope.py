@@ -103,6 +103,7 @@ class Signer:
     def sign(self, payload: Any, *, round: int, sent_ms: int, wave: int = 0) -> Event[Any]:
         body = Body(self.federation, round, wave, self.name, sent_ms, payload)
         packed = pack(body)
+        unpack(packed, Body)  # Readers would drop what does not fit, and the round would wait.
         digest = blake3(packed).digest()
         signature = self.key.sign(_SIGNING_DOMAIN + digest)
         return _event(body, digest, signature, _wrap(packed, signature))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from dppfl.schemas import limits
 from dppfl.schemas.primitives import (
@@ -23,6 +23,8 @@ Willingness = Annotated[
 ]
 Epsilon = Annotated[float, Meta(ge=0, le=1e12)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+PrivacySpent = tuple[Epsilon, Fraction]
+RenyiOrder = Annotated[int, Meta(ge=2, le=2**20)]
 
 
 class Payload(Frozen, frozen=True, tag=True):
@@ -51,7 +53,8 @@ class Announcement(Payload, frozen=True):
     accuracy: Fraction | None
     willingness: Willingness
     samples: Annotated[int, Meta(ge=1, le=limits.MAX_SAMPLES)]
-    privacy_spent: tuple[Epsilon, Fraction] | None = None
+    privacy_spent: PrivacySpent | None = None
+    privacy_order: RenyiOrder | UnsetType = UNSET
 
 
 class Ready(Payload, frozen=True):

@@ -26,7 +26,7 @@ class Context:
     """Who trains, and when."""
 
     client: int  # From 0, in order of enrolment.
-    clients: int
+    clients: int  # All ever enrolled, the revoked too.
     round: int  # From 1. Skipped rounds have numbers too.
     committed: int  # Rounds committed so far: the clock for a learning-rate schedule.
     rounds: int  # Rounds that the run is to commit.

@@ -1,6 +1,7 @@
 """Checks each recorded decision a second way, apart from the contract and the agents."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,12 @@ from blake3 import blake3
 
 from dppfl.protocol.closing_rules import verdicts
 from dppfl.protocol.model import Model
-from dppfl.protocol.state import State
+from dppfl.protocol.state import UNPROTECTED, State
 from dppfl.protocol.vectors import MemoryVectors
 from dppfl.schemas import decisions
 from dppfl.schemas.envelope import Event
 from dppfl.soak.clock import demand
-from dppfl.soak.invariants import BEST_MODEL, EXACT_SUM, ONE_SEAL, PROGRESS
+from dppfl.soak.invariants import BEST_MODEL, EXACT_SUM, ONE_SEAL, PROGRESS, SPENDING
 from dppfl.soak.shared import parse_once
 from dppfl.soak.task import DiceTask
 from dppfl.soak.witness import Witness
@@ -39,6 +40,7 @@ class LedgerChecks:
         self._witness, self._task, self._vectors = witness, task, vectors
         self._moments = np.zeros((2, state.layout.parameters))
         self._steps: set[tuple[int, str, int]] = set()
+        self._updates: Counter[str] = Counter()
         self._scored: list[decisions.Commit] = []
         self._begin_round()
 
@@ -61,6 +63,7 @@ class LedgerChecks:
                     e.sender: e.digest for e in map(parse_once, decision.announcements)
                 }
                 self._wave = decision.groups
+                self._check_spending(after)
             case decisions.Regroup():
                 self._close_wave(decision)
                 self._wave = decision.groups
@@ -79,6 +82,19 @@ class LedgerChecks:
         if after.round.number != number:
             self.bases.setdefault(number + 1, self.bases[number])
             self._begin_round()
+
+    def _check_spending(self, state: State) -> None:
+        self._updates.update(self._announced.keys())
+        for name, entrant in state.round.entrants.items():
+            index, recorded = state.roster.parties[name].index, state.privacy_order(name)
+            if not self._task.is_private(index):
+                demand(recorded == UNPROTECTED, SPENDING, f"{name} passes for private")
+                continue
+            epsilon, _ = state.standing.privacy_spent.get(name, (0, 0))
+            problem = f"{name} has sent {self._updates[name]} updates for ε = {epsilon:g}"
+            demand(epsilon == self._updates[name], SPENDING, problem)
+            demand(recorded == 2 + index, SPENDING, f"the order of {name}'s account is lost")
+            demand(entrant.accuracy is None, SPENDING, f"{name} told a score before its cost")
 
     def _close_wave(self, decision: decisions.Regroup | decisions.Seal) -> None:
         uploads = [parse_once(raw) for raw in decision.uploads]

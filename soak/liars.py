@@ -122,6 +122,8 @@ class Liar:
         if isinstance(decision, decisions.Seal) and decision.uploads:
             others = self._other_seals(decision, state)
             lies |= {name: [other, honest] for name, other in others.items()}
+            if len(decision.groups[-1]) < state.quorum:  # It is refused, so any lie can follow.
+                lies = {name: [others["seal_of_one_group"], *lie] for name, lie in lies.items()}
         return lies
 
     def _other_seals(self, seal: decisions.Seal, state: State) -> dict[str, Message]:

@@ -34,6 +34,18 @@ class DiceTask:
                 raise RuntimeError("the task fails")
         return weights
 
+    def privacy_spent(self, context: Context) -> tuple[float, float] | None:
+        """Every other client pays 1 for an update, and has always just lost its account."""
+        if not self.is_private(context.client):
+            return None
+        return 1 + (context.privacy_recorded.epsilon if context.privacy_recorded else 0), 1e-6
+
+    def privacy_order(self, context: Context) -> int | None:
+        return context.privacy_recorded.order if context.privacy_recorded else 2 + context.client
+
+    def is_private(self, client: int) -> bool:
+        return self._seed % 3 == 0 and client % 2 == 0
+
     def samples(self, client: int) -> int:
         """From one to a million, so that one client's weight is often capped."""
         return int(10 ** random.Random(f"samples {self._seed} {client}").uniform(0, 6))

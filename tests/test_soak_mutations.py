@@ -1,12 +1,14 @@
 """Removes each safety rule in turn. The simulator's ordinary worlds must then fail, and say why."""
 
 import hashlib
+from dataclasses import replace
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from soak_support import CI_SEEDS
 
-from dppfl.agents import intake
+from dppfl.agents import client, intake
 from dppfl.agents.base import Note, Remember
 from dppfl.agents.client import Client
 from dppfl.agents.committer import Committer
@@ -308,6 +310,24 @@ def the_result_is_the_best_model(patch):
 @removes(broken.BEST_MODEL)
 def parties_keep_the_best_model(patch):
     patch.setattr(Standing, "kept", Standing.carried)
+
+
+@removes(broken.SPENDING)
+def the_ledgers_record_binds_a_client(patch):
+    wrap(patch, client, "context_for", lambda f, *given: replace(f(*given), privacy_recorded=None))
+
+
+@removes(broken.SPENDING)
+def the_ledger_records_each_accounts_order(patch):
+    def with_spending(original, state, said):
+        return msgspec.structs.replace(original(state, said), privacy_orders=msgspec.UNSET)
+
+    wrap(patch, round_rules, "_with_spending", with_spending)
+
+
+@removes(broken.SPENDING)
+def a_private_client_announces_no_score(patch):
+    wrap(patch, Client, "_announce", lambda f, c, trained: f(c, replace(trained, accuracy=0.5)))
 
 
 @removes(broken.BOUNDED_MEMORY)
