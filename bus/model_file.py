@@ -20,9 +20,14 @@ METADATA_KEY = "dppfl"
 def save_model(
     path: Path, model: Model, metadata: str, frozen: Mapping[str, NDArray[Any]] | None = None
 ) -> None:
-    tensors = {name: np.asarray(tensor, order="C") for name, tensor in (frozen or {}).items()}
+    tensors = dict(frozen or {})
     for tensor, flat in zip(model.layout.tensors, model.flat, strict=True):
         tensors[tensor.name] = flat.reshape(tensor.shape)
+    save_weights(path, tensors, metadata)
+
+
+def save_weights(path: Path, weights: Mapping[str, NDArray[Any]], metadata: str = "") -> None:
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in weights.items()}
     try:
         save_file(tensors, unfinished_path(path), {METADATA_KEY: metadata} if metadata else None)
     except SafetensorError as error:

@@ -13,21 +13,20 @@ from typing import Any, TypeVar
 from dppfl.bus.address import parse_address
 from dppfl.bus.model_file import load_metadata
 from dppfl.bus.run_folder import RunFolder
-from dppfl.learning.load import load_task, prepare_task
-from dppfl.learning.user_task import blame
+from dppfl.learning.load import description_of, load_task, prepare_task
 from dppfl.logs import configure_logs
 from dppfl.progress import Progress
-from dppfl.protocol.state import State
+from dppfl.protocol.state import Charter, State
 from dppfl.results import Result, RoundResult
 from dppfl.runtime import local_folder
-from dppfl.runtime.founding import Start, require_workable, standard_parties
+from dppfl.runtime.founding import Start, require_moved, require_workable, standard_parties
 from dppfl.runtime.local_run import LocalRun, Outcome
 from dppfl.runtime.private import exclusive
-from dppfl.runtime.task_lock import lock_of
+from dppfl.runtime.task_thread import lock_of
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.reasons import Ending
 from dppfl.schemas.settings import Settings, merged, parse_settings, read_toml, with_absolute_paths
-from dppfl.schemas.task import DescribesItself, Task
+from dppfl.schemas.task import Task
 from dppfl.schemas.task_settings import TaskSettings
 from dppfl.schemas.unused_settings import refuse_unused_in_a_run
 
@@ -56,7 +55,8 @@ def run(
     except OSError as error:
         raise InputError(f"out: {error}") from None
     chosen = _settled(saved, given)
-    if folder.genesis.exists():
+    charter = local_folder.saved_charter(folder)
+    if charter is not None:
         local_folder.require_same_run(folder, parse_settings(saved), chosen)
     elif chosen.extend:
         raise InputError(f"extend: {folder.root} holds no run")
@@ -65,16 +65,14 @@ def run(
 
     view = Progress(shown=progress)
     with lock_of(task) if task is not None else contextlib.nullcontext():
-        task = _ready_task(task, chosen, folder)
-        start = (
-            Start.of(task)
-            if folder.genesis.exists()
-            else Start.founding(task, chosen.initial_model)
-        )
-        require_workable(chosen.rules, chosen.clients, task, is_new=began_with is None)
-        if isinstance(task, DescribesItself):
-            with blame("the task's describe() failed"):
-                view.say(str(task.describe()))
+        task = _ready_task(task, chosen, charter)
+        if charter is None:
+            start = Start.founding(task, chosen.initial_model)
+        else:
+            start = Start.joining(task, charter, local_folder.frozen_files(folder, chosen, charter))
+        require_workable(chosen.rules, chosen.clients, task, is_new=charter is None)
+        if description := description_of(task):
+            view.say(description)
     view.say(f"Writing to {folder.root}. If the run is stopped, --out with that folder resumes it.")
     try:
         folder.root.mkdir(parents=True, exist_ok=True)
@@ -91,9 +89,10 @@ def run(
         ) from None
     finally:
         view.stop()
-    _require_success(outcome.state, folder, view.last_failure)
+    _require_success(outcome.state, folder, view)
     if not any(past.record.counted for past in outcome.rounds):
         raise RunError("the cohort gate rejected every cohort in every round: nothing was learnt")
+    require_moved(outcome.state, federation.genesis)
     return _result(outcome, folder)
 
 
@@ -121,16 +120,19 @@ def _settled(saved: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
     return parse_settings(merged(local, saved, given))
 
 
-def _ready_task(task: Task | None, settings: Settings, folder: RunFolder) -> Task:
+def _ready_task(task: Task | None, settings: Settings, charter: Charter | None) -> Task:
+    seed = settings.rules.seed
+    task_seed = seed if charter is None else charter.terms.task_seed
     if task is None:
-        schema = _trained_schema(settings, folder) if settings.csv else None
-        seed = settings.rules.seed
-        task = load_task(settings, clients=settings.clients, seed=seed, metadata=schema)
+        schema = _trained_schema(settings, charter) if settings.csv else None
+        task = load_task(
+            settings, clients=settings.clients, seed=seed, metadata=schema, task_seed=task_seed
+        )
     elif unused := _built_in_task_settings(settings):
         raise InputError(f"`{unused[0]}` cannot be combined with a task object")
     elif isinstance(task, type):
         raise InputError(f"the task is a class: pass {task.__name__}() instead")
-    prepare_task(task, settings, range(settings.clients))
+    prepare_task(task, settings, range(settings.clients), task_seed)
     return task
 
 
@@ -139,10 +141,10 @@ def _built_in_task_settings(settings: Settings) -> list[str]:
     return [name for name in sorted(names) if getattr(settings, name) != getattr(defaults, name)]
 
 
-def _trained_schema(settings: Settings, folder: RunFolder) -> str | None:
+def _trained_schema(settings: Settings, charter: Charter | None) -> str | None:
     """Trained weights mean something only with the table schema that they were trained with."""
-    if folder.genesis.exists():
-        return local_folder.saved_metadata(folder)
+    if charter is not None:
+        return charter.metadata
     return load_metadata(Path(settings.initial_model)) if settings.initial_model else None
 
 
@@ -167,7 +169,7 @@ def _on_own_loop(work: Coroutine[Any, Any, T]) -> T:
             raise
 
 
-def _require_success(state: State, folder: RunFolder, last_failure: str | None) -> None:
+def _require_success(state: State, folder: RunFolder, view: Progress) -> None:
     standing, record = state.standing, state.record
     if state.round.halt:
         raise RunError(
@@ -180,11 +182,11 @@ def _require_success(state: State, folder: RunFolder, last_failure: str | None) 
     cause = f"{standing.skips_in_a_row} rounds in a row were skipped ({record.skip_reason.words})"
     if standing.ending is not Ending.TOO_MANY_SKIPS:
         cause = record.skip_reason.words
-    shown = f"\nThe last error was at {last_failure}" if last_failure else ""
+    shown = f"\nThe last error was at {view.last_failure}" if view.last_failure else ""
     raise RunError(
         f"the run stopped with {standing.committed} of {standing.rounds} rounds committed:"
         f" {cause}.{shown}"
-    )
+    ) from view.last_error
 
 
 def _result(outcome: Outcome, folder: RunFolder) -> Result:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dppfl.learning.user_task import blame, load_user_task
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.table_settings import TableSettings
-from dppfl.schemas.task import ChecksClients, TakesPrivacy, Task
+from dppfl.schemas.task import ChecksClients, DescribesItself, TakesPrivacy, TakesSeed, Task
 from dppfl.schemas.task_settings import MnistSettings, TaskSettings
 
 
@@ -16,29 +16,43 @@ def load_task(
     seed: int,
     client: int | None = None,
     metadata: str | None = None,
+    task_seed: int | None = None,
 ) -> Task:
     """Build the task that the settings name; MNIST if they name none.
 
-    A deployed agent passes its own index as `client`, and the ledger's `metadata`.
+    A deployed agent passes its own index as `client`. Whoever joins a federation passes its
+    `metadata` and `task_seed`.
     """
     _refuse_unused(settings)
     task = _build(settings, clients=clients, seed=seed, client=client, metadata=metadata)
-    prepare_task(task, settings, () if client is None else (client,))
+    local = () if client is None else (client,)
+    prepare_task(task, settings, local, seed if task_seed is None else task_seed)
     return task
 
 
-def prepare_task(task: Task, settings: TaskSettings, clients: Iterable[int]) -> None:
-    """Apply the privacy budget, and refuse now if one of these local clients cannot train."""
+def prepare_task(task: Task, settings: TaskSettings, clients: Iterable[int], seed: int = 0) -> None:
+    """Apply the seed and the privacy budget, and refuse now if a local client cannot train."""
+    if isinstance(task, TakesSeed):
+        with blame("the task's use_seed() failed"):
+            task.use_seed(seed)
     if settings.privacy is not None:
         if not isinstance(task, TakesPrivacy):
             raise InputError(
                 f"`privacy` needs a TorchTask or the MNIST task, not {type(task).__name__}"
             )
-        task.use_privacy(settings.privacy)
+        with blame("the task cannot start"):
+            task.use_privacy(settings.privacy)
     if isinstance(task, ChecksClients):
         for client in clients:
             with blame(f"the task of client {client} cannot start"):
                 task.check_client(client)
+
+
+def description_of(task: Task) -> str | None:
+    if not isinstance(task, DescribesItself):
+        return None
+    with blame("the task's describe() failed"):
+        return str(task.describe())
 
 
 def _build(

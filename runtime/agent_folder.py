@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from dppfl.bus.run_folder import RunFolder, write_atomically
 from dppfl.protocol.certificates import Subject, fingerprint, read_certificate
 from dppfl.protocol.chain import Chain
+from dppfl.runtime import frozen_weights
 from dppfl.schemas.agent_settings import AGENT_FORMAT, AgentSettings
 from dppfl.schemas.envelope import Signer
 from dppfl.schemas.errors import InputError
@@ -55,6 +56,10 @@ class AgentFolder:
     @property
     def initial_model(self) -> Path:
         return self.root / "initial-model"
+
+    @property
+    def frozen_weights(self) -> Path:
+        return self.root / frozen_weights.FILE_NAME
 
     @property
     def state(self) -> Path:

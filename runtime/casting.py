@@ -11,7 +11,7 @@ from dppfl.agents.coordinator import Coordinator
 from dppfl.agents.member import Member
 from dppfl.protocol.chain import Chain
 from dppfl.protocol.statements import Verifier
-from dppfl.runtime.private import MemoryFile
+from dppfl.runtime.private import MemoryFile, make_private_folder
 from dppfl.schemas.envelope import Signer
 from dppfl.schemas.primitives import Role
 from dppfl.schemas.task import Task
@@ -36,4 +36,4 @@ def make_agent(
     if role is Role.MEMBER:
         return Member(signer, chain, verifier, os.urandom, MemoryFile(own_folder).read())
     assert role is Role.CLIENT and task is not None
-    return Client(signer, chain, task, os.urandom, willingness, own_folder)
+    return Client(signer, chain, task, os.urandom, willingness, make_private_folder(own_folder))

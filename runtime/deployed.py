@@ -16,7 +16,7 @@ from dppfl.bus.model_file import save_model
 from dppfl.bus.vector_folder import VectorFolder
 from dppfl.chaincode_adapter.embedded import EmbeddedLedger
 from dppfl.chaincode_adapter.interface import Ledger
-from dppfl.learning.load import load_task
+from dppfl.learning.load import description_of, load_task
 from dppfl.protocol.chain import Chain
 from dppfl.protocol.model import Model
 from dppfl.protocol.state import State
@@ -24,15 +24,17 @@ from dppfl.protocol.vectors import read_whole
 from dppfl.runtime.agent_folder import AgentFolder
 from dppfl.runtime.arbiter import ArbitratedLedger
 from dppfl.runtime.casting import make_agent
-from dppfl.runtime.founding import Start
+from dppfl.runtime.founding import Start, require_moved
 from dppfl.runtime.metrics import serving_metrics
 from dppfl.runtime.node import Node
 from dppfl.runtime.private import exclusive, make_private_folder
 from dppfl.runtime.reading import LedgerReader, remote_bus
+from dppfl.runtime.task_record import TaskRecord, settings_of
 from dppfl.schemas.agent_settings import AgentSettings
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.primitives import Role
 from dppfl.schemas.reasons import Refusal
+from dppfl.schemas.scores import score_words
 from dppfl.schemas.task import Task
 
 _ENROLMENT_POLL_S = 0.2
@@ -103,10 +105,17 @@ class DeployedAgent:
             seed=state.rules.seed,
             client=party.index if self._role is Role.CLIENT else None,
             metadata=state.charter.metadata or None,
+            task_seed=state.charter.terms.task_seed,
         )
-        start = Start.of(self._task)
-        start.require_same_as(state.charter)
-        self._frozen = start.frozen
+        frozen_files = [self._folder.frozen_weights, self._folder.run.model]
+        self._frozen = Start.joining(self._task, state.charter, frozen_files).frozen
+        if description := description_of(self._task):
+            self._log.info("loaded the task", task=description)
+        # A site's training is its own affair, so here a change is told and not refused.
+        record = TaskRecord(self._folder.state, settings_of(self._task))
+        if changes := record.changes():
+            self._log.warning("the task has changed since the last start", changes=changes)
+        record.save()
 
     def _reset_vectors(self) -> None:
         """They are a cache of the bus, written without syncing, so a crash may have torn them."""
@@ -179,9 +188,10 @@ class DeployedAgent:
             )
         elif record is not None and record.number > self._logged_round:
             self._logged_round = record.number
+            scores = score_words(state.charter.terms.score_name, record.score, record.test_score)
             facts: dict[str, object] = {
                 "counted": len(record.counted),
-                "score": record.score,
+                "score": ", ".join(scores) or None,
                 "why": record.skip_reason,
             }
             if reason := record.dropped.get(self._signer.name):
@@ -216,6 +226,7 @@ class DeployedAgent:
                 f"the run stopped with {standing.committed} of {standing.rounds} rounds committed: "
                 f"{standing.ending.words}. The operator's `dppfl amend` lets it go on"
             )
+        require_moved(state, self._folder.genesis)
         self._log.info("the run has ended", ending=str(standing.ending), rounds=standing.committed)
 
     def _trouble(self) -> str | None:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ import tomli_w
 from msgspec.structs import replace
 
 from dppfl.bus.address import parse_address
-from dppfl.bus.model_file import load_metadata
+from dppfl.bus.model_file import load_metadata, save_weights
 from dppfl.bus.run_folder import unfinished_path, write_atomically
 from dppfl.bus.vector_folder import VectorFolder
-from dppfl.learning.load import load_task
+from dppfl.learning.load import description_of, load_task
 from dppfl.protocol.chain import Chain
+from dppfl.runtime import frozen_weights
 from dppfl.runtime.agent_folder import AgentFolder, write_certificate
 from dppfl.runtime.authority import Authority, new_key
 from dppfl.runtime.clock import unix_ms
@@ -44,7 +45,9 @@ class Plan:
     peers: Sequence[FabricSettings] = ()
 
 
-def found_deployment(root: Path, plan: Plan) -> list[Applicant]:
+def found_deployment(
+    root: Path, plan: Plan, say: Callable[[str], None] = lambda _: None
+) -> list[Applicant]:
     """Make the folders, all or none, and return the parties."""
     if root.exists() and (not root.is_dir() or any(root.iterdir())):
         raise InputError(f"{root} exists and is not an empty folder: name a new one")
@@ -57,6 +60,8 @@ def found_deployment(root: Path, plan: Plan) -> list[Applicant]:
     task = load_task(settings, clients=settings.clients, seed=settings.rules.seed, metadata=schema)
     start = Start.founding(task, settings.initial_model)
     require_workable(settings.rules, settings.clients, task)
+    if description := description_of(task):
+        say(description)
 
     # Built inside the folder, since that may be a mount or the working directory.
     staging = unfinished_path(make_private_folder(root) / "federation")
@@ -152,6 +157,8 @@ def _write_folders(root: Path, plan: Plan, parties: list[Applicant], start: Star
     for path in (operator.certificate_file, operator.authority_file):
         write_certificate(path, authority.certificate)
     furnish(operator, Role.OPERATOR, common, genesis)
+    if start.frozen:
+        save_weights(operator.frozen_weights, start.frozen)
 
     on_kafka = settings.clients - (
         settings.clients if plan.mqtt_clients is None else plan.mqtt_clients
@@ -170,6 +177,8 @@ def _write_folders(root: Path, plan: Plan, parties: list[Applicant], start: Star
             own = replace(own, bus=plan.mqtt)
         if party.role != BROKER:
             furnish(folder, party.role, own, genesis)
+        if party.role in _TRAIN_OR_SCORE:
+            frozen_weights.copy_if_small(operator.frozen_weights, folder.frozen_weights)
 
 
 def furnish(folder: AgentFolder, role: str, settings: AgentSettings, genesis: bytes) -> None:

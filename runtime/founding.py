@@ -12,12 +12,14 @@ from dppfl.learning.user_task import blame
 from dppfl.protocol.certificates import read_certificate
 from dppfl.protocol.model import Layout, Model, frozen_digest
 from dppfl.protocol.operator_rules import rules_problem
-from dppfl.protocol.state import Charter
+from dppfl.protocol.state import Charter, State
 from dppfl.protocol.vectors import VectorStore, write_whole
 from dppfl.runtime.authority import Authority
+from dppfl.runtime.frozen_weights import MOST_BYTES_TO_COPY, settle_frozen_weights
 from dppfl.schemas import task as tasks
 from dppfl.schemas.decisions import Genesis, Terms
-from dppfl.schemas.errors import InputError
+from dppfl.schemas.envelope import parse
+from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.limits import MAX_METADATA_CHARACTERS, MAX_SCORE_NAME_CHARACTERS
 from dppfl.schemas.primitives import Role
 from dppfl.schemas.rules import Deadlines, Rules
@@ -68,13 +70,19 @@ class Start:
             )
         return cls(Model.of(Layout.of(weights, buffers), weights), frozen, metadata)
 
-    def require_same_as(self, charter: Charter) -> None:
-        """Refuse a task other than the one that the federation was founded with."""
-        ours, theirs = set(self.model.layout.tensors), set(charter.tensors)
+    @classmethod
+    def joining(cls, task: tasks.Task, charter: Charter, frozen_files: Sequence[Path]) -> "Start":
+        """Refuses a task other than the one that the federation was founded with."""
+        start = cls.of(task)
+        ours, theirs = set(start.model.layout.tensors), set(charter.tensors)
         for tensor in sorted(ours ^ theirs, key=lambda tensor: tensor.name):
             raise InputError(f"the task's model differs from the run's, at tensor {tensor.name!r}")
-        if frozen_digest(self.frozen) != charter.frozen:
-            raise InputError("the task's frozen weights differ from those that the run began with")
+        frozen = settle_frozen_weights(task, start.frozen, charter, frozen_files)
+        return replace(start, frozen=frozen)
+
+    @property
+    def has_few_frozen_weights(self) -> bool:
+        return 0 < sum(tensor.nbytes for tensor in self.frozen.values()) <= MOST_BYTES_TO_COPY
 
 
 def _score_name(task: tasks.Task) -> str:
@@ -123,6 +131,17 @@ def require_workable(rules: Rules, clients: int, task: tasks.Task, *, is_new: bo
 def _can_score(task: tasks.Task, method: str) -> bool:
     with blame(f"the task's {method}() failed"):
         return hasattr(task, method) and getattr(task, method)(task.initial_weights()) is not None
+
+
+def require_moved(state: State, genesis: bytes) -> None:
+    """Rounds that all commit can still have learnt nothing."""
+    if state.standing.model.digest == parse(genesis).payload.model.digest:
+        cause = "train() changes nothing, or trains a copy that it does not return"
+        if state.roster.cohorts:
+            cause = f"the cohort gate has rejected every cohort, or {cause}"
+        raise RunError(
+            f"nothing was learnt: no weight has moved in {state.standing.committed} rounds: {cause}"
+        )
 
 
 def split_into_cohorts(clients: Sequence[str], size: int | None) -> tuple[tuple[str, ...], ...]:

@@ -9,9 +9,12 @@ from typing import Any
 import tomli_w
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from dppfl.bus.model_file import save_weights
 from dppfl.bus.run_folder import RunFolder, unfinished_path, write_atomically
 from dppfl.bus.vector_folder import VectorFolder
-from dppfl.protocol.state import State
+from dppfl.protocol.chain import Chain
+from dppfl.protocol.state import Charter, State
+from dppfl.runtime import frozen_weights
 from dppfl.runtime.authority import Authority, new_key
 from dppfl.runtime.clock import unix_ms
 from dppfl.runtime.founding import Start, make_genesis, standard_parties
@@ -114,6 +117,8 @@ def found(folder: RunFolder, settings: Settings, start: Start) -> LocalFederatio
         name: key.private_bytes_raw() for name, key in (keys | {OPERATOR: authority.key}).items()
     }
     write_atomically(make_private_folder(private) / "identities", pack(_Identities(1, raw)), 0o600)
+    if start.has_few_frozen_weights:
+        save_weights(private / frozen_weights.FILE_NAME, start.frozen)
     genesis = make_genesis(
         authority,
         certificates,
@@ -128,11 +133,19 @@ def found(folder: RunFolder, settings: Settings, start: Start) -> LocalFederatio
     return reopen(folder, settings.private)
 
 
-def saved_metadata(folder: RunFolder) -> str:
+def saved_charter(folder: RunFolder) -> Charter | None:
+    """None if the folder holds no run yet."""
     try:
-        return str(parse(folder.genesis.read_bytes()).payload.metadata)
+        return Chain.begin(folder.genesis.read_bytes()).state.charter
+    except FileNotFoundError:
+        return None
     except (OSError, RefusedError) as error:
         raise InputError(f"cannot reopen {folder.root}: {error}") from None
+
+
+def frozen_files(folder: RunFolder, settings: Settings, charter: Charter) -> list[Path]:
+    private = _private_folder(folder, settings.private, charter.federation)
+    return [private / frozen_weights.FILE_NAME, folder.model]
 
 
 def reopen(folder: RunFolder, private_root: str | None) -> LocalFederation:

@@ -26,8 +26,10 @@ from dppfl.runtime.founding import Start
 from dppfl.runtime.history import History, PastRound
 from dppfl.runtime.local_folder import LocalFederation, disk_warning, save_settings
 from dppfl.runtime.node import Node, has_ended
+from dppfl.runtime.reading import LedgerReader
+from dppfl.runtime.task_record import TaskRecord, settings_of
 from dppfl.schemas.decisions import Amend
-from dppfl.schemas.errors import InputError
+from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.primitives import OPERATOR, Role
 from dppfl.schemas.settings import Settings
 from dppfl.schemas.task import Task
@@ -88,7 +90,7 @@ class LocalRun:
         observer: Observer,
     ) -> None:
         self._federation, self._settings, self._observer = federation, settings, observer
-        self._task, self._start = task, start
+        self._task, self._start, self._task_settings = task, start, settings_of(task)
         self._vectors = VectorFolder(federation.folder.vectors)
         self._history = History(federation.private)
         self._began = False
@@ -120,12 +122,16 @@ class LocalRun:
         model = Model(state.layout, read_whole(self._vectors, state.standing.result))
         if state.standing.committed:
             save_model(federation.folder.model, model, state.charter.metadata, self._start.frozen)
+        if state.standing.ending and state.standing.rounds != settings.rounds:
+            raise RunError(
+                f"the run ended before the order for {settings.rounds} rounds took effect:"
+                " run it again with --extend"
+            )
         return Outcome(state, model, self._history.rounds)
 
-    async def _prepare(self, state: State, bus: Bus) -> None:
+    async def _prepare(self, chain: Chain, bus: Bus) -> None:
         """Refuse to run a finished run again, and put any change of terms to the ledger."""
-        settings, standing, folder = self._settings, state.standing, self._federation.folder
-        self._start.require_same_as(state.charter)
+        settings, standing, folder = self._settings, chain.state.standing, self._federation.folder
         succeeded = standing.ending is not None and not standing.ending.failed
         if succeeded and settings.rounds == standing.rounds and not folder.model.exists():
             return  # Only the model's file is still to be written.
@@ -136,18 +142,30 @@ class LocalRun:
                 f"{folder.root} holds a finished run. Name a new folder, or add --extend"
                 " and more --rounds to go on with it"
             )
+        self._record_task()
         save_settings(folder, settings)
         if folder.model.exists():  # Kept, but not to be taken for the model of the rounds to come.
             folder.model.replace(folder.model.with_stem(f"model-round-{standing.result.round}"))
+        # An order such as `dppfl abandon` may be waiting, and has taken the next number.
+        coming = (await LedgerReader(bus, chain).with_waiting_orders()).state.standing
         terms = (settings.rounds, settings.deadlines)
-        if standing.ending or terms != (standing.rounds, standing.deadlines):
+        if coming.ending or terms != (coming.rounds, coming.deadlines):
             operator = self._federation.signers[OPERATOR]
-            order = operator.sign(Amend(standing.orders + 1, *terms), round=0, sent_ms=unix_ms())
+            order = operator.sign(Amend(coming.orders + 1, *terms), round=0, sent_ms=unix_ms())
             await bus.publish(Topic.OPERATOR, OPERATOR, [order.raw])
+
+    def _record_task(self) -> None:
+        record = TaskRecord(self._federation.private, self._task_settings)
+        if (changes := record.changes()) and not self._settings.extend:
+            raise InputError(
+                f"{self._federation.folder.root} holds a run of another task: {', '.join(changes)}."
+                " Add --extend to go on with this one, or name a new folder for a new run"
+            )
+        record.save()
 
     async def _make_agents(self, chain: Chain, verifier: Verifier, bus: Bus) -> Sequence[Agent]:
         federation, state = self._federation, chain.state
-        await self._prepare(state, bus)
+        await self._prepare(chain, bus)
         agents = [
             make_agent(
                 federation.signers[name],

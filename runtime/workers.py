@@ -18,7 +18,7 @@ from dppfl.bus.vector_folder import UnsyncedWrites, VectorFolder
 from dppfl.protocol.model import Layout, Model
 from dppfl.protocol.state import State
 from dppfl.protocol.vectors import Bytes, ForEach, read_whole
-from dppfl.runtime.task_lock import lock_of
+from dppfl.runtime.task_thread import TaskCalls
 from dppfl.schemas.primitives import VectorRef
 
 MOST_THREADS = 16  # Past this, memory bandwidth and the interpreter's lock leave no gain.
@@ -39,6 +39,7 @@ class Workers:
         self._threads = min(os.cpu_count() or 1, MOST_THREADS)
         self._vector_pool = ThreadPoolExecutor(self._threads, "dppfl-vectors")
         self._task_pool = ThreadPoolExecutor(1, "dppfl-task")
+        self._task_calls = TaskCalls()
         self._sync_pool = ThreadPoolExecutor(1, "dppfl-sync")
         self._unsynced: SimpleQueue[tuple[list[Path], Future[Any], object]] = SimpleQueue()
         self._unfinished: set[Future[Any]] = set()  # Of the vector pool's jobs.
@@ -63,8 +64,9 @@ class Workers:
         if not outcome.set_running_or_notify_cancel():
             return
         writes = UnsyncedWrites(self._vectors)
+        calling = self._task_calls.calling
         try:
-            with lock_of(job.task) if isinstance(job, TaskJob) else contextlib.nullcontext():
+            with calling(job.task) if isinstance(job, TaskJob) else contextlib.nullcontext():
                 result = job.run(_Workspace(writes, self.each, self.model, self.blank))
         except BaseException as error:
             outcome.set_exception(error)
@@ -91,8 +93,9 @@ class Workers:
             outcome.set_result(result)
 
     def close(self) -> None:
-        # A user's training may go on for hours, and touches none of our files.
+        # A user's code may sit in one long call, and touches none of our files.
         self._task_pool.shutdown(wait=False, cancel_futures=True)
+        self._task_calls.stop()
         self._vector_pool.shutdown(cancel_futures=True)
         self._sync_pool.shutdown(cancel_futures=True)
 

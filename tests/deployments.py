@@ -22,6 +22,10 @@ class Count:
     def train(self, weights, context):
         return {"w": weights["w"] + 1}
 """
+SCORED_TASK = f"""{TASK}
+    def evaluate(self, weights):
+        return -abs(weights["w"][0] - 9)
+"""
 
 
 def cli(*arguments, code=0):
@@ -35,14 +39,14 @@ async def cli_beside(*arguments, code=0):
     return await asyncio.to_thread(cli, *arguments, code=code)
 
 
-def task_in(folder):
-    (folder / "task.py").write_text(TASK)
+def task_in(folder, source=TASK):
+    (folder / "task.py").write_text(source)
     return f"{folder / 'task.py'}:Count"
 
 
-def init(folder, bus, *options, rounds=2, code=0):
+def init(folder, bus, *options, rounds=2, code=0, source=TASK):
     root = folder / "fed"
-    task = task_in(folder)
+    task = task_in(folder, source)
     usual = {"--clients": 3, "--rounds": rounds, "--bus": bus, "--task": task}
     common = [part for pair in usual.items() if pair[0] not in options for part in pair]
     output = cli("init", root, *common, *options, code=code)

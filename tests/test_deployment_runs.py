@@ -14,6 +14,7 @@ import pytest
 from brokers import Cable, bridged, free_port, opened, until, values_in
 from deployments import (
     AGENTS,
+    SCORED_TASK,
     TASK,
     cli,
     cli_beside,
@@ -258,3 +259,16 @@ def test_a_soak_refuses_faults_that_it_cannot_inject():
     scenario = parse_scenario({"faults": {"loss": 0.1}})
     with pytest.raises(InputError, match=r"faults\.loss"):
         soak_processes(scenario, bus="kafka://127.0.0.1:9092", duration=1, seed=0)
+
+
+async def test_every_party_saves_the_best_model_even_after_a_restart_or_without_its_state(
+    kafka, tmp_path
+):
+    root = init(tmp_path, kafka.url, "--set", "patience=14", rounds=40, source=SCORED_TASK)
+    await run_to_end(root)
+    shutil.rmtree(root / "client-1" / "state")
+    for name in ("client-0", "client-1"):
+        AgentFolder(root / name).run.model.unlink()
+    await run_to_end(root, ["client-0", "client-1"])
+    assert {count_in(root / name) for name in ("committer", *AGENTS[-3:])} == {9}
+    assert "PASS: 23 models" in await cli_beside("audit", root / "client-1")

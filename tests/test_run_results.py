@@ -84,3 +84,29 @@ def test_run_and_status_mean_the_same_by_each_name(tmp_path, monkeypatch):
     status = cli_json("status", tmp_path / "run")[1]
     names = ("score_name", "accuracy", "validation_accuracy", "test_accuracy", "model_round")
     assert [ran[n] for n in names] == [status[n] for n in names] == ["R²", 0.5, 1.0, 0.5, 2]
+
+
+def test_training_that_moves_nothing_fails_and_says_so(tmp_path, capsys):
+    with pytest.raises(dppfl.RunError, match="no weight has moved in 2 rounds"):
+        run(adding(lambda _: 0), tmp_path, rounds=2, progress=True)
+    assert capsys.readouterr().err.count("no weight moved") == 2
+
+
+def test_training_that_has_converged_does_not_fail(tmp_path):
+    assert run(adding(lambda at: at.round == 1), tmp_path, rounds=3).weights["w"][0] == 1
+
+
+def test_a_tasks_exception_is_the_cause_of_the_runs_error(tmp_path):
+    with pytest.raises(dppfl.RunError) as failure:
+        run(adding(lambda _: {}["missing"]), tmp_path)
+    assert isinstance(failure.value.__cause__, KeyError)
+
+
+def test_each_client_has_a_private_folder_to_write_in(tmp_path):
+    def count_own_rounds(context):
+        with (context.private_folder / "rounds").open("a") as file:
+            file.write("x")
+        assert context.private_folder.stat().st_mode & 0o077 == 0
+        return (context.private_folder / "rounds").stat().st_size
+
+    assert run(adding(count_own_rounds), tmp_path, rounds=3).weights["w"][0] == 1 + 2 + 3

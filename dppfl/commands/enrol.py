@@ -32,6 +32,7 @@ def command(
     from dppfl.runtime.agent_folder import operator_folder
     from dppfl.runtime.deployment import furnish
     from dppfl.runtime.enrolment import Applicant, authority_in
+    from dppfl.runtime.frozen_weights import copy_if_small
     from dppfl.runtime.orders import give_order
     from dppfl.schemas.decisions import Enrol
     from dppfl.schemas.errors import InputError
@@ -64,6 +65,7 @@ def command(
         for client, certificate in zip(clients, certificates, strict=True):
             own = client.write_identity(parent / client.name, authority, certificate)
             furnish(own, Role.CLIENT, settings, operator.genesis)
+            copy_if_small(operator.frozen_weights, own.frozen_weights)
             click.echo(f"Hand {own.root} to {client.name}.")
 
     with writing(parent):

@@ -99,7 +99,7 @@ def command(
         peers=peers,
     )
     with writing(folder):
-        parties = found_deployment(folder, plan)
+        parties = found_deployment(folder, plan, lambda line: click.echo(line, err=True))
 
     click.echo(f"Federation: {AgentFolder(folder / OPERATOR).federation.hex()}")
     for party in parties:
