@@ -1,11 +1,16 @@
 """Batches from whatever a torch script keeps its data in."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from dppfl.schemas.errors import InputError
 
 Data = Dataset[Any] | DataLoader[Any]
 Collate = Callable[[list[Any]], Any]
@@ -46,9 +51,48 @@ def move(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
     """The batch on the device, with its floating-point tensors in `dtype` if one is given."""
     if isinstance(batch, Tensor):
         return batch.to(device, dtype if batch.is_floating_point() else None)
+    if isinstance(batch, PackedSequence):  # Its `batch_sizes` must stay on the CPU.
+        return PackedSequence(
+            move(batch.data, device, dtype), batch.batch_sizes, *move(batch[2:], device)
+        )
+    if is_dataclass(batch) and not hasattr(batch, "to"):
+        return with_fields(batch, lambda name: move(getattr(batch, name), device, dtype))
     if isinstance(batch, Mapping):
         return {key: move(value, device, dtype) for key, value in batch.items()}
     if isinstance(batch, tuple | list):
         moved = [move(value, device, dtype) for value in batch]
         return type(batch)(*moved) if hasattr(batch, "_fields") else type(batch)(moved)
     return batch.to(device) if hasattr(batch, "to") else batch
+
+
+def with_fields(record: Any, value_of: Callable[[str], Any]) -> Any:
+    """A dataclass's copy with other values. Its own __init__ might not take them."""
+    other = copy.copy(record)
+    for field in fields(record):
+        value = value_of(field.name)
+        object.__setattr__(other, field.name, value)
+        if isinstance(other, dict) and field.name in other:  # As the outputs of `transformers` are.
+            other[field.name] = value
+    return other
+
+
+@dataclass(frozen=True)
+class Batching:
+    size: int
+    collate: Collate | None
+    exact_targets: bool  # Rounding the targets for a 16-bit model would change the problem.
+
+    def on_model(
+        self, data: Data, device: torch.device, dtype: torch.dtype | None, *, shuffle: bool
+    ) -> Iterator[Any]:
+        """One pass over the data, on the model's device and in its type."""
+        exact = self.exact_targets and dtype in (torch.float16, torch.bfloat16)
+        empty = True
+        for batch in batches(data, self.size, self.collate, shuffle=shuffle):
+            empty = False
+            moved = move(batch, device, dtype)
+            if exact and isinstance(batch, tuple | list):
+                moved = [*moved[:-1], move(batch[-1], device, torch.float32)]
+            yield moved
+        if empty:
+            raise InputError("the data gave no batch: it is used up, or `drop_last` drops it all")

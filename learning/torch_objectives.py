@@ -1,101 +1,119 @@
-"""How a batch becomes a loss and a data set a score, with defaults for classification."""
+"""How a batch becomes a loss, with a default for classification."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dppfl.learning.torch_labels import Labels, are_binary
 from dppfl.schemas.errors import InputError
 
 Loss = Callable[[Any, Any], Tensor]
-Metric = Callable[[Any, Any], Any]
 
-IGNORED_LABEL = -100  # torch's own mark for padding.
+# torch's losses that compare each output with one target, as classes and as functions.
+REGRESSION_LOSSES = (
+    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss),
+    *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
+)
+PROBABILITY_LOSSES = (nn.BCELoss, functional.binary_cross_entropy)
+LOGIT_LOSSES = (nn.BCEWithLogitsLoss, functional.binary_cross_entropy_with_logits)
+
+_RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose", "ToCopy", "Clone")
+_LEAST_PROBABILITY = 1e-7
+
+
+def is_among(loss: object, known: tuple[object, ...]) -> bool:
+    return any(loss is each or type(loss) is each for each in known)
+
+
+def targets_of(batch: Any) -> Any:
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return batch["labels"]
+    if isinstance(batch, tuple | list) and len(batch) >= 2:
+        return batch[-1]
+    raise InputError(
+        "an example must be (input, target), or a dict of the model's arguments with `labels`; "
+        "for any other form, pass `step` and `score`"
+    )
 
 
 def forward(model: nn.Module, batch: Any) -> tuple[Any, Any, Tensor | None]:
     """The outputs, the targets, and the model's own loss if it computes one."""
-    if isinstance(batch, Mapping) and "labels" in batch:
-        result, targets = model(**batch), batch["labels"]
-    elif isinstance(batch, tuple | list) and len(batch) >= 2:
-        *inputs, targets = batch
-        result = model(**inputs[0]) if isinstance(inputs[0], Mapping) else model(*inputs)
+    targets = targets_of(batch)
+    if isinstance(batch, Mapping):
+        result = model(**batch)
     else:
-        raise InputError(
-            "an example must be (input, target), or a dict of the model's arguments with `labels`; "
-            "for any other form, pass `step` and `score`"
-        )
-    outputs = getattr(result, "logits", result)
-    return _widen(outputs), _widen(targets), getattr(result, "loss", None)
+        result = model(**batch[0]) if isinstance(batch[0], Mapping) else model(*batch[:-1])
+    outputs = result.logits if _is_just_logits(result) else result
+    return _widen(outputs), _widen(targets), _field(result, "loss")
 
 
-def batch_loss(model: nn.Module, batch: Any, loss: Loss | None) -> Tensor:
+def batch_loss(
+    model: nn.Module, batch: Any, loss: Loss | None, labels: Labels | None = None
+) -> Tensor:
     outputs, targets, own_loss = forward(model, batch)
-    if loss is None and own_loss is not None:
-        return own_loss
-    return (loss or classification_loss)(outputs, targets)
+    if loss is None:
+        if own_loss is not None:
+            return own_loss
+        return classification_loss(logits_of(outputs), targets, labels=labels)
+    if getattr(loss, "__module__", "").startswith("torch.nn."):
+        outputs = logits_of(outputs)
+    one_each = is_among(loss, REGRESSION_LOSSES + PROBABILITY_LOSSES + LOGIT_LOSSES)
+    if one_each and outputs.numel() == targets.numel():
+        # torch would refuse whole numbers, and compare shapes (n, 1) and (n,) all with all.
+        targets = targets.reshape(outputs.shape).to(outputs.dtype)
+    return loss(outputs, targets)
 
 
-def score_batches(model: nn.Module, batches: Iterable[Any], metric: Metric | None) -> float:
-    """The metric over all batches at once, so that one like AUC is right."""
-    kept_outputs, kept_targets, token_losses = [], [], []
-    for batch in batches:
-        outputs, targets, own_loss = forward(model, batch)
-        if metric is None and own_loss is not None and outputs.ndim > 2:
-            # Only the model knows whether its labels are shifted, so its own loss is the measure.
-            tokens = int((targets != IGNORED_LABEL).sum())
-            token_losses.append((own_loss.item() * tokens, tokens))
-            continue
-        if metric is None:
-            outputs, targets = _predictions(outputs, targets), targets.flatten()
-        kept_outputs.append(outputs.cpu())
-        kept_targets.append(targets.cpu())
-    if token_losses:
-        total, count = map(sum, zip(*token_losses, strict=True))
-        return math.exp(-total / count)
-    return float((metric or _accuracy_or_r2)(torch.cat(kept_outputs), torch.cat(kept_targets)))
+def logits_of(outputs: Any) -> Tensor:
+    """The one output that a default loss or metric can take."""
+    logits = outputs if isinstance(outputs, Tensor) else _field(outputs, "logits")
+    if logits is None:
+        raise InputError(
+            f"the model returns a {type(outputs).__name__}, not one tensor: pass functions of your "
+            "own as `loss` and `metric`, which get all of it"
+        )
+    return logits
 
 
-def classification_loss(outputs: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
-    """Cross-entropy on logits: one for each class, or one for each yes-or-no label."""
-    if outputs.numel() == targets.numel():
-        if _are_binary(targets):
-            labels = targets.reshape(outputs.shape).to(outputs.dtype)
-            return functional.binary_cross_entropy_with_logits(outputs, labels, reduction=reduction)
-    elif not targets.is_floating_point() or torch.equal(targets, targets.round()):
-        logits = _classes_last(outputs, targets).flatten(0, -2)
-        return functional.cross_entropy(logits, targets.flatten().long(), reduction=reduction)
+def classification_loss(
+    outputs: Tensor, targets: Tensor, reduction: str = "mean", labels: Labels | None = None
+) -> Tensor:
+    """Cross-entropy, with an output for each class or for each yes-or-no label.
+
+    `labels` describes the whole data set. Without it, one-hot labels count as yes or no.
+    """
+    outputs = _before_activation(outputs)
+    if outputs.numel() != targets.numel():
+        if not targets.is_floating_point() or torch.equal(targets, targets.round()):
+            logits = classes_last(outputs, targets).flatten(0, -2)
+            return functional.cross_entropy(logits, targets.flatten().long(), reduction=reduction)
+    elif labels is not None and (axis := labels.class_axis) is not None:
+        logits, shares = (x.movedim(axis, 1) for x in (outputs.reshape(targets.shape), targets))
+        return functional.cross_entropy(logits, shares.to(logits.dtype), reduction=reduction)
+    elif are_binary(targets) if labels is None else labels.binary:
+        truth = targets.reshape(outputs.shape).to(outputs.dtype)
+        return functional.binary_cross_entropy_with_logits(outputs, truth, reduction=reduction)
     raise InputError(
         "the default loss is for classification, and these targets are not class labels: "
         "pass `loss`, such as torch.nn.MSELoss() for regression"
     )
 
 
-def _predictions(outputs: Tensor, targets: Tensor) -> Tensor:
-    """One value for each target: a class, or a logit, or a predicted number."""
-    if outputs.numel() == targets.numel():
-        return outputs.flatten()
-    return _classes_last(outputs, targets).argmax(-1).flatten()
+def last_operation(outputs: Tensor) -> str:
+    """As autograd names it. The outputs' range cannot tell probabilities from small logits."""
+    node = outputs.grad_fn
+    while node is not None and node.name().startswith(_RESHAPES):
+        node = node.next_functions[0][0]
+    return "" if node is None else node.name().partition("Backward")[0]
 
 
-def _accuracy_or_r2(predicted: Tensor, targets: Tensor) -> Tensor:
-    if not predicted.is_floating_point():
-        return (predicted == targets)[targets != IGNORED_LABEL].double().mean()
-    if _are_binary(targets):
-        # A model that ends in a sigmoid gives probabilities, which turn at a half.
-        probabilities = bool(predicted.min() >= 0 and predicted.max() <= 1)
-        return ((predicted > (0.5 if probabilities else 0)) == targets.bool()).double().mean()
-    targets = targets.double()
-    unexplained = (predicted - targets).square().sum()
-    return torch.sub(1, unexplained / (targets - targets.mean()).square().sum())
-
-
-def _classes_last(outputs: Tensor, targets: Tensor) -> Tensor:
+def classes_last(outputs: Tensor, targets: Tensor) -> Tensor:
     """torch puts classes second, as in (batch, class, height, width); text models put them last."""
-    if outputs.ndim > 2 and outputs.shape[:1] + outputs.shape[2:] == targets.shape:
+    positions = outputs.shape[:1] + outputs.shape[2:]
+    if outputs.ndim > 2 and targets.shape in (positions, (*positions[:1], 1, *positions[1:])):
         return outputs.movedim(1, -1)
     if outputs.shape[:-1].numel() == targets.numel():
         return outputs
@@ -105,8 +123,26 @@ def _classes_last(outputs: Tensor, targets: Tensor) -> Tensor:
     )
 
 
-def _are_binary(targets: Tensor) -> bool:
-    return bool(((targets == 0) | (targets == 1)).all())
+def _before_activation(outputs: Tensor) -> Tensor:
+    operation = last_operation(outputs)
+    if operation == "Sigmoid":
+        return outputs.logit(_LEAST_PROBABILITY)
+    if operation == "Softmax":
+        return outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
+    return outputs
+
+
+def _is_just_logits(result: Any) -> bool:
+    """The extras of `transformers`, such as caches, are not outputs that a loss would want."""
+    if isinstance(result, tuple) or not hasattr(result, "logits"):
+        return False
+    filled = {name for name, value in getattr(result, "__dict__", {}).items() if value is not None}
+    return type(result).__module__.startswith("transformers.") or filled <= {"logits", "loss"}
+
+
+def _field(result: Any, name: str) -> Tensor | None:
+    value = result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
+    return _widen(value) if isinstance(value, Tensor) else None
 
 
 def _widen(value: Any) -> Any:

@@ -1,31 +1,35 @@
 """A task made from a torch model and each client's data set."""
 
-import copy
-import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
-from dppfl.learning.torch_batches import Collate, Data, batches, count_examples, move
-from dppfl.learning.torch_objectives import Loss, Metric, batch_loss, score_batches
-from dppfl.learning.torch_optimizer import (
-    DEFAULT_MAX_GRADIENT_NORM,
-    SCHEDULES,
-    MakeOptimizer,
-    Recipe,
-    RoundOptimizer,
-    Schedule,
-    default_optimizer,
-    proximal_term,
+from dppfl.learning import torch_arguments as arguments
+from dppfl.learning.torch_batches import Batching, Collate, Data, count_examples
+from dppfl.learning.torch_data import DataSets
+from dppfl.learning.torch_measures import Metric, own_measure
+from dppfl.learning.torch_model import MakeModel, Workbench, new_model
+from dppfl.learning.torch_objectives import Loss, classification_loss
+from dppfl.learning.torch_optimizer import MakeOptimizer, Schedule, needs_closure
+from dppfl.learning.torch_random import ONE_AT_A_TIME
+from dppfl.learning.torch_scorer import Score, Scorer
+from dppfl.learning.torch_settings import (
+    Plain,
+    function_settings,
+    optimizer_settings,
+    schedule_settings,
+    structure_digest,
 )
-from dppfl.learning.torch_random import seeded
 from dppfl.learning.torch_state import ModelState
+from dppfl.learning.torch_trainer import Fit, Loop, Step, Trainer
+from dppfl.learning.user_task import blame
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import Context, Weights
 from dppfl.schemas.task_settings import PrivacySettings
@@ -33,6 +37,7 @@ from dppfl.schemas.task_settings import PrivacySettings
 if TYPE_CHECKING:
     from dppfl.learning.private_training import PrivateTraining
 
+USUAL_BATCH_SIZE = 32
 # Scoring keeps no activations for a backward pass, so more examples fit.
 SCORING_BATCH_FACTOR = 4
 
@@ -54,14 +59,16 @@ class TorchTask:
         step: `step(model, batch)` returns the loss of one batch.
         fit: `fit(model, data, context)` replaces a client's whole training loop.
         score: `score(model, data)` replaces the whole scoring loop.
+        score_name: What your `metric` or `score` measures. By default, the function's name.
         epsilon: With `delta`, each client's budget of differential privacy. `clip_norm` bounds one
             record's gradient.
         seed: Fixes what `make_model` and `client_dataset` draw from the global generators.
+            By default, the run's seed does.
     """
 
     def __init__(
         self,
-        make_model: Callable[[], nn.Module],
+        make_model: MakeModel,
         client_dataset: Callable[[int], Data] | Sequence[Data],
         validation: Data | None = None,
         *,
@@ -69,34 +76,36 @@ class TorchTask:
         holdout: Data | None = None,
         epochs: int = 1,
         steps: int | None = None,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         collate: Collate | None = None,
         loss: Loss | None = None,
         metric: Metric | None = None,
         optimizer: MakeOptimizer | None = None,
         learning_rate: float | None = None,
         schedule: str | Schedule = "constant",
-        step: Callable[[nn.Module, Any], Tensor] | None = None,
-        fit: Callable[[nn.Module, Data, Context], object] | None = None,
-        score: Callable[[nn.Module, Data], float] | None = None,
+        step: Step | None = None,
+        fit: Fit | None = None,
+        score: Score | None = None,
+        score_name: str | None = None,
         epsilon: float | None = None,
         delta: float | None = None,
         clip_norm: float | None = None,
         device: str | torch.device | None = None,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
-        if isinstance(make_model, nn.Module):
-            make_model = partial(copy.deepcopy, make_model)
         if isinstance(client_dataset, Sequence):
             client_dataset = client_dataset.__getitem__
-        _require_functions(make_model=make_model, client_dataset=client_dataset, loss=loss)
-        _require_functions(metric=metric, optimizer=optimizer, step=step, fit=fit, score=score)
-        _require_counts(epochs=epochs, steps=steps, batch_size=batch_size)
+        functions = {"loss": loss, "metric": metric, "step": step, "fit": fit, "score": score}
+        self._functions: dict[str, Any] = functions | {"collate": collate}
+        arguments.require_functions(make_model=make_model, client_dataset=client_dataset)
+        arguments.require_functions(optimizer=optimizer, **self._functions)
+        arguments.require_counts(epochs=epochs, steps=steps, batch_size=batch_size)
+        arguments.require_nothing_to_train(loss)
         chosen_epochs = None if epochs == 1 else epochs
-        _refuse_ignored("steps", steps, epochs=chosen_epochs)
-        _refuse_ignored("step", step, loss=loss)
-        _refuse_ignored("score", score, metric=metric)
-        _refuse_ignored(
+        arguments.refuse_ignored("steps", steps, epochs=chosen_epochs)
+        arguments.refuse_ignored("step", step, loss=loss)
+        arguments.refuse_ignored("score", score, metric=metric)
+        arguments.refuse_ignored(
             "fit",
             fit,
             loss=loss,
@@ -107,46 +116,51 @@ class TorchTask:
             steps=steps,
             schedule=None if schedule == "constant" else schedule,
         )
-        for name, data in (("validation", validation), ("test", test), ("holdout", holdout)):
-            if data is not None:
-                _require_examples(f"`{name}`", data)
-
-        self._make_model, self._make_dataset = make_model, client_dataset
-        self._datasets: dict[int, Data] = {}
         self._validation, self._test, self._holdout = validation, test, holdout
-        self._epochs, self._steps = epochs, steps
-        self._batch_size, self._collate = batch_size, collate
-        self._loss, self._metric = loss, metric
-        self._step, self._fit, self._own_score = step, fit, score
-        self._recipe = _recipe(optimizer, learning_rate, schedule)
-        self._device = _device(device)
-        self._seed = seed
+        common = {"validation": validation, "test": test, "holdout": holdout}
+        self._common = [data for data in common.values() if data is not None]
+        for name, data in common.items():
+            if data is not None:
+                arguments.require_examples(f"`{name}`", data)
+        self._batch_arguments = {"batch_size": batch_size, "collate": collate}
+        if score is None and not all(isinstance(data, DataLoader) for data in self._common):
+            self._batch_arguments = {}  # Scoring uses them, whatever the clients' data is.
+        arguments.refuse_ignored("fit", fit, **self._batch_arguments)
+
+        batching = Batching(batch_size or USUAL_BATCH_SIZE, collate, exact_targets=step is None)
+        recipe = arguments.chosen_recipe(optimizer, learning_rate, schedule)
+        self._loop = Loop(epochs, steps, batching, recipe, loss, step, fit)
+        self._make_model, self._make_dataset = make_model, client_dataset
+        self._has_optimizer, self._schedule = optimizer is not None, schedule
+        self._score_name = arguments.chosen_score_name(score_name, metric or score)
+        self._device = arguments.chosen_device(device)
+        self._own_seed = arguments.chosen_seed(seed)
+        self._privacy: PrivacySettings | None = None
+        self._bench: Workbench | None = None
         self._private: PrivateTraining | None = None
-        budget = {"epsilon": epsilon, "delta": delta, "clip_norm": clip_norm}
-        if given := {name: float(value) for name, value in budget.items() if value is not None}:
-            try:
-                self.use_privacy(msgspec.convert(given, PrivacySettings))
-            except msgspec.ValidationError as error:
-                raise InputError(f"wrong privacy budget: {error}") from error
+        self._datasets: DataSets
+        self._tried: bool
+        self._start_from(self._own_seed or 0)
+        if budget := arguments.chosen_budget(epsilon=epsilon, delta=delta, clip_norm=clip_norm):
+            self.use_privacy(budget)
 
     def initial_weights(self) -> Weights:
         return {name: array.copy() for name, array in self._state.initial.items()}
 
     def train(self, weights: Weights, context: Context) -> Weights:
-        state, data = self._state, self.client_dataset(context.client)
-        state.load(weights)
-        state.start_training()
-        if self._private is not None:
-            self._private.train(state, data, self._optimizer(context), context)
-        else:
+        with ONE_AT_A_TIME:
+            data, scorer = self.client_dataset(context.client), self._scorer()
+            if self._private is None:
+                return Trainer(self._loop, scorer).train(weights, data, context)
+            # Nothing here may depend on the records, or on a seed that is public.
+            state, seed = scorer.bench.state, secrets.randbits(63)
             with (
-                seeded(context.seed, self._device),
-                proximal_term(state.trainable, context.proximal_mu),
-                torch.enable_grad(),
+                scorer.bench.training(weights, seed),
+                self._datasets.lent(data, seed=seed, strict=False),
             ):
-                (self._fit or self._run_epochs)(state.model, data, context)
-        state.require_constants_unchanged()
-        return state.read(state.federated)
+                optimizer = self._loop.optimizer(state.trainable, context)
+                self._private.train(state, data, optimizer, context)
+                return state.read(state.federated)
 
     def evaluate(self, weights: Weights) -> float | None:
         return self._score(weights, self._validation)
@@ -157,6 +171,15 @@ class TorchTask:
     def holdout_score(self, weights: Weights) -> float | None:
         return self._score(weights, self._holdout)
 
+    def score_name(self) -> str:
+        own = next((name for name in ("metric", "score") if self._functions[name]), None)
+        if own and not self._common:
+            raise InputError(f"`{own}` has nothing to score: pass `validation` or `test` data")
+        if own or not self._common:
+            return self._score_name
+        with blame("the model cannot be scored"):
+            return self._scorer().measure(self._common[0]).name
+
     def samples(self, client: int) -> int:
         return count_examples(self.client_dataset(client))
 
@@ -164,7 +187,30 @@ class TorchTask:
         return self._state.buffers
 
     def frozen_weights(self) -> Weights:
-        return self._state.read(self._state.frozen)
+        return self._state.frozen_weights()
+
+    def use_frozen_weights(self, weights: Mapping[str, NDArray[Any]]) -> None:
+        self._state.replace_frozen(weights)
+
+    def use_seed(self, seed: int) -> None:
+        """Each run calls it first, so it also ends what an earlier run left in the data."""
+        self._datasets.forget_changes()
+        if self._own_seed is None and seed != self._seed:
+            self._start_from(seed)
+
+    def settings(self) -> dict[str, Plain]:
+        loop, state = self._loop, self._state
+        found: dict[str, Plain] = {"epochs": loop.epochs, "steps": loop.steps}
+        found |= {"batch_size": loop.batching.size, "seed": self._own_seed}
+        with self._scorer().bench.scoring(state.initial, self._seed) as model:
+            found["make_model"] = structure_digest(model)
+            if loop.fit is None:
+                found |= schedule_settings(self._schedule)
+                optimizer = loop.recipe.make(list(state.trainable))
+                found |= optimizer_settings(optimizer, loop.recipe.learning_rate)
+            for name, function in self._functions.items():
+                found |= function_settings(name, function)
+        return found | (msgspec.structs.asdict(self._privacy) if self._privacy else {})
 
     def describe(self) -> str:
         model = self._state.model
@@ -177,152 +223,134 @@ class TorchTask:
         )
 
     def check_client(self, client: int) -> None:
-        data = self.client_dataset(client)
-        if self._private is not None:
-            self._private.check(self._state, data)
+        with ONE_AT_A_TIME:
+            data, scorer = self.client_dataset(client), self._scorer()
+            arguments.refuse_ignored_by_loader(client, data, **self._batch_arguments)
+            if self._private is not None:
+                with (
+                    scorer.bench.training(self._state.initial, self._seed),
+                    self._datasets.lent(data, strict=False),
+                ):
+                    self._private.check(self._state, data)
+            if not self._tried:
+                self._try(data, scorer)
+                self._tried = True
 
     def use_privacy(self, settings: PrivacySettings) -> None:
-        if self._private is not None:
-            if self._private.settings == settings:
-                return
+        if self._privacy not in (None, settings):
             raise InputError("`privacy` differs from the task's own `epsilon` and `delta`: set one")
-        _refuse_ignored("fit", self._fit, epsilon=settings.epsilon)
+        arguments.refuse_ignored("fit", self._loop.fit, epsilon=settings.epsilon)
+        if self._privacy is None:
+            self._private = self._private_training(settings, self._scorer())
+            self._privacy = settings
+
+    def privacy_spent(self, context: Context) -> tuple[float, float] | None:
+        self._scorer()
+        return None if self._private is None else self._private.spent(context)
+
+    def privacy_order(self, context: Context) -> int | None:
+        self._scorer()
+        return None if self._private is None else self._private.order(context)
+
+    def client_dataset(self, client: int) -> Data:
+        return self._datasets.of(client)
+
+    def _start_from(self, seed: int) -> None:
+        self._seed, self._tried = seed, False
+        self._built: Scorer | None = None
+        hands_out = bool(self._loop.fit or self._functions["score"])
+        self._datasets = DataSets(
+            self._make_dataset, seed, self._device, self._loop.batching.collate, hands_out=hands_out
+        )
+
+    @property
+    def _state(self) -> ModelState:
+        return self._scorer().bench.state
+
+    def _scorer(self) -> Scorer:
+        """Builds the model at first use, when the run's seed is known."""
+        with ONE_AT_A_TIME:
+            if self._built is None:
+                loop, metric = self._loop, self._functions["metric"]
+                scorer = Scorer(
+                    self._workbench(),
+                    self._datasets,
+                    replace(loop.batching, size=loop.batching.size * SCORING_BATCH_FACTOR),
+                    self._seed,
+                    common=self._common[0] if self._common else None,
+                    own_measure=own_measure(self._score_name, metric) if metric else None,
+                    own_score=self._functions["score"],
+                    loss=loop.loss or loop.step or loop.fit,
+                )
+                if self._privacy is not None:
+                    self._private = self._private_training(self._privacy, scorer)
+                self._built = scorer
+            return self._built
+
+    def _workbench(self) -> Workbench:
+        model, loop = new_model(self._make_model, self._seed, self._device), self._loop
+        if self._bench is None or self._bench.state.model is not model:
+            if loop.fit is None:
+                arguments.refuse_ignored_lightning(
+                    model, has_step=loop.step is not None, has_optimizer=self._has_optimizer
+                )
+            helpers = {name: self._functions[name] for name in ("loss", "metric", "step")}
+            bench = Workbench(model, self._make_model, helpers, self._device)
+            if loop.fit is None:
+                with bench.training(bench.state.initial, self._seed):
+                    loop.recipe.checked(bench.state.trainable)
+            self._bench = bench
+        return self._bench
+
+    def _try(self, data: Data, scorer: Scorer) -> None:
+        with blame("the model cannot be scored"):
+            scorer.try_one_batch()
+        if self._private is not None:
+            # A refusal must not depend on a client's records, so only common data is tried.
+            if scorer.common is None or scorer.own_score is not None:
+                return
+            data = scorer.common
+        trainer = Trainer(self._loop, scorer)
+        with blame("a trial step of training failed"):
+            trainer.try_one_step(data)
+            another = partial(new_model, self._make_model, self._seed + 1, self._device)
+            trainer.require_reloadable(another, data)
+
+    def _private_training(self, settings: PrivacySettings, scorer: Scorer) -> "PrivateTraining":
         try:
             from dppfl.learning.private_training import PrivateTraining
         except ModuleNotFoundError as error:
             raise InputError(
                 f"differential privacy needs {error.name}: install the extra, dppfl[privacy]"
             ) from error
+        loop, state, loss = self._loop, scorer.bench.state, self._loop.loss
+        # Only common data may say that labels are one-hot: one record must not decide for all.
+        labels = None if loss or loop.step else scorer.common_labels()
+        if labels is not None and labels.class_axis is not None:
+            loss = partial(classification_loss, labels=labels)
         private = PrivateTraining(
             settings,
-            epochs=self._epochs,
-            steps=self._steps,
-            batch_size=self._batch_size,
-            collate=self._collate,
-            loss=self._loss,
-            step=self._step,
+            epochs=loop.epochs,
+            steps=loop.steps,
+            batch_size=loop.batching.size,
+            collate=loop.batching.collate,
+            loss=loss,
+            step=loop.step,
         )
-        private.check_model(self._state)
-        self._private = private
-
-    def privacy_spent(self, context: Context) -> tuple[float, float] | None:
-        return None if self._private is None else self._private.spent(context)
-
-    def privacy_order(self, context: Context) -> int | None:
-        return None if self._private is None else self._private.order(context)
-
-    def client_dataset(self, client: int) -> Data:
-        """Asked of the user's function once, and only where that client trains."""
-        if client not in self._datasets:
-            with seeded(self._seed + 1 + client, self._device):
-                data = self._make_dataset(client)
-            _require_examples(f"`client_dataset({client})`", data)
-            self._datasets[client] = data
-        return self._datasets[client]
-
-    @cached_property
-    def _state(self) -> ModelState:
-        with seeded(self._seed, self._device):
-            model = self._make_model()
-        if not isinstance(model, nn.Module):
-            raise InputError(f"`make_model` returned {type(model).__name__}, not a torch module")
-        return ModelState(model.to(self._device))
+        with scorer.bench.training(state.initial, self._seed):
+            if needs_closure(loop.recipe.make(list(state.trainable))):
+                raise InputError(
+                    "with differential privacy, `optimizer` cannot be one that computes the loss "
+                    "again, as LBFGS does: use SGD or Adam"
+                )
+            private.check_model(state)
+        return private
 
     def _describe_privacy(self) -> str:
-        if self._private is None:
+        if self._privacy is None:
             return ""
-        settings = self._private.settings
-        return f"; DP-SGD with ε = {settings.epsilon:g}, δ = {settings.delta:g}"
-
-    def _optimizer(self, context: Context) -> RoundOptimizer:
-        progress = min(context.committed / context.rounds, 1)
-        return RoundOptimizer(self._recipe, self._state.trainable, progress)
-
-    def _run_epochs(self, model: nn.Module, data: Data, context: Context) -> None:
-        optimizer = self._optimizer(context)
-        step = self._step or partial(batch_loss, loss=self._loss)
-        passes = range(self._epochs) if self._steps is None else itertools.count()
-        stream = (
-            each for _ in passes for each in self._batches(data, self._batch_size, shuffle=True)
-        )
-        for batch in itertools.islice(stream, self._steps):
-            step(model, batch).backward()  # type: ignore[no-untyped-call]
-            optimizer.step()
+        return f"; DP-SGD with ε = {self._privacy.epsilon:g}, δ = {self._privacy.delta:g}"
 
     def _score(self, weights: Weights, data: Data | None) -> float | None:
-        if data is None:
-            return None
-        self._state.load(weights)
-        model = self._state.model.eval()
-        with seeded(self._seed, self._device), torch.no_grad():
-            if self._own_score is not None:
-                return float(self._own_score(model, data))
-            size = self._batch_size * SCORING_BATCH_FACTOR
-            return score_batches(model, self._batches(data, size, shuffle=False), self._metric)
-
-    def _batches(self, data: Data, size: int, *, shuffle: bool) -> Iterator[Any]:
-        device, dtype = self._state.device, self._state.dtype
-        # A 16-bit model needs 16-bit inputs, but rounding the targets would change the problem.
-        exact_targets = dtype in (torch.float16, torch.bfloat16) and self._step is None
-        empty = True
-        for batch in batches(data, size, self._collate, shuffle=shuffle):
-            empty = False
-            moved = move(batch, device, dtype)
-            if exact_targets and isinstance(batch, tuple | list):
-                moved = [*moved[:-1], move(batch[-1], device, torch.float32)]
-            yield moved
-        if empty:
-            raise InputError("the data gave no batch: it is used up, or `drop_last` drops it all")
-
-
-def _recipe(
-    optimizer: MakeOptimizer | None, learning_rate: float | None, schedule: str | Schedule
-) -> Recipe:
-    if learning_rate is not None and not 0 < learning_rate < math.inf:
-        raise InputError(f"`learning_rate` must be above 0, not {learning_rate!r}")
-    if not callable(schedule) and schedule not in SCHEDULES:
-        raise InputError(
-            f"`schedule` must be a function or one of {', '.join(SCHEDULES)}, not {schedule!r}"
-        )
-    return Recipe(
-        optimizer or default_optimizer,
-        learning_rate,
-        schedule if callable(schedule) else SCHEDULES[schedule],
-        DEFAULT_MAX_GRADIENT_NORM if optimizer is None else None,
-    )
-
-
-def _device(name: str | torch.device | None) -> torch.device:
-    try:
-        return torch.empty(
-            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"`device` {name!r} cannot be used: {error}") from error
-
-
-def _require_functions(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None and not callable(value):
-            raise InputError(f"`{name}` must be a function, not {type(value).__name__}")
-
-
-def _require_counts(**arguments: int | None) -> None:
-    for name, value in arguments.items():
-        if value is not None and (not isinstance(value, int) or value < 1):
-            raise InputError(f"`{name}` must be a whole number above 0, not {value!r}")
-
-
-def _refuse_ignored(name: str, value: object, **replaced: object) -> None:
-    for other, other_value in replaced.items():
-        if value is not None and other_value is not None:
-            raise InputError(f"`{other}` cannot be combined with `{name}`, which would ignore it")
-
-
-def _require_examples(name: str, data: Any) -> None:
-    if isinstance(data, tuple) and len(data) == 2 and all(hasattr(part, "shape") for part in data):
-        raise InputError(f"{name} is a pair of arrays: wrap them in torch's TensorDataset")
-    if not (isinstance(data, DataLoader) or hasattr(data, "__getitem__")):
-        raise InputError(f"{name} must be a Dataset or a DataLoader, not {type(data).__name__}")
-    if count_examples(data) == 0:
-        raise InputError(f"{name} is empty")
+        with ONE_AT_A_TIME:
+            return None if data is None else self._scorer().score(weights, data)

@@ -1,0 +1,101 @@
+"""A torch task's arguments as plain values, the same in every process, for a resumed run."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from blake3 import blake3
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dppfl.learning.torch_optimizer import Schedule
+from dppfl.learning.torch_proximal import parameters_of
+
+Plain = str | float | bool | None
+
+# These choose how or where the same result is computed.
+_NOT_SETTINGS = {
+    *("params", "param_names", "foreach", "fused", "capturable", "differentiable"),
+    *("training", "device", "device_ids", "output_device", "src_device_obj"),
+}
+_LONGEST_LIST = 32
+
+
+def plain_name(function: object) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def function_settings(name: str, function: object) -> dict[str, Plain]:
+    """Its name, and the plain arguments that a partial or a module was made with."""
+    if function is None:
+        return {name: None}
+    arguments: dict[Any, Any] = {}
+    if isinstance(function, partial):
+        arguments = dict(enumerate(function.args)) | function.keywords
+    elif isinstance(function, nn.Module):
+        arguments = vars(function) | dict(function.named_buffers())
+    return {name: plain_name(function)} | {f"{name}.{k}": v for k, v in _plain_items(arguments)}
+
+
+def schedule_settings(schedule: str | Schedule) -> dict[str, Plain]:
+    """A function is known by some of its values, since a lambda has no name."""
+    if isinstance(schedule, str):
+        return {"schedule": schedule}
+    return {"schedule": " ".join(f"{float(schedule(eighths / 8)):.5g}" for eighths in range(8))}
+
+
+def optimizer_settings(optimizer: Optimizer, learning_rate: float | None) -> dict[str, Plain]:
+    """Defaults are left out, since each release of torch adds some."""
+    usual = {n: p.default for n, p in inspect.signature(type(optimizer)).parameters.items()}
+    found: dict[str, Plain] = {"optimizer": type(optimizer).__name__}
+    several = len(optimizer.param_groups) > 1
+    for index, group in enumerate(optimizer.param_groups):
+        prefix = f"optimizer.{index}" if several else "optimizer"
+        for key, value in _plain_items(group):
+            if key == "lr":
+                found[f"{prefix}.lr" if several else "learning_rate"] = (
+                    _plain(learning_rate) or value
+                )
+            elif key in usual and value != _plain(usual[key]):
+                found[f"{prefix}.{key}"] = value
+    return found | {"optimizer.tensors": len(parameters_of(optimizer))}
+
+
+def structure_digest(model: nn.Module) -> str:
+    """Of the layers' kinds and numbers. Only torch's own layers are trusted to hold no path."""
+    hasher = blake3()
+    for name, layer in model.named_modules():
+        own = type(layer).__module__.startswith("torch.nn.")
+        attributes = {k: v for k, v in vars(layer).items() if not isinstance(v, Tensor)}
+        kept = [(k, v) for k, v in _plain_items(attributes) if own or _is_numeric(attributes[k])]
+        kind = getattr(layer, "original_name", type(layer).__name__)  # TorchScript's own name.
+        hasher.update(repr((name, kind, sorted(kept))).encode())
+    return hasher.hexdigest(8)
+
+
+def _plain_items(values: dict[Any, Any]) -> Iterator[tuple[Any, Plain]]:
+    for key, value in values.items():
+        public = key not in _NOT_SETTINGS and not str(key).startswith("_")
+        if public and (plain := _plain(value)) is not None:
+            yield key, plain
+
+
+def _plain(value: Any) -> Plain:
+    if isinstance(value, Tensor) and value.numel() <= _LONGEST_LIST:
+        # Rounded, since a computed weight may differ in its last digit between processors.
+        return " ".join(f"{each:.5g}" for each in value.flatten().tolist())
+    if isinstance(value, tuple | list):
+        return repr(list(value)) if _is_numeric(value) else None
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    return value if isinstance(value, str | int) else None
+
+
+def _is_numeric(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return 0 < len(value) <= _LONGEST_LIST and all(map(_is_numeric, value))
+    return isinstance(value, int | float)
