@@ -15,30 +15,37 @@ from dppfl.commands._deployment import FOLDER
     "--deadline", "deadlines", multiple=True, metavar="NAME=SECONDS", help="Such as silence=30."
 )
 def command(folder: Path, rounds: int | None, stop: bool, deadlines: tuple[str, ...]) -> None:
-    """Set the rounds and deadlines anew, on the ledger.
+    """Set the rounds or deadlines anew, on the ledger.
 
-    A run that has ended, or has stopped after too many skips, goes on once its agents start again.
+    A run that has failed goes on after any amendment but --stop, even an empty one. A run that has
+    ended well goes on only with --rounds. Either does so once its agents start again.
     """
-    import msgspec
-
     from dppfl.protocol.state import State
     from dppfl.runtime.agent_folder import operator_folder
+    from dppfl.runtime.amendment import AlreadySoError, amending, stopping
     from dppfl.runtime.enrolment import authority_in
     from dppfl.runtime.orders import give_order
-    from dppfl.schemas.decisions import Amend
-    from dppfl.schemas.rules import Deadlines
-    from dppfl.schemas.settings import convert_settings, parse_assignments
+    from dppfl.schemas.decisions import Order
+    from dppfl.schemas.settings import parse_assignments
 
     if stop and rounds:
         raise click.UsageError("--stop and --rounds exclude each other")
+    changes = parse_assignments(deadlines, "--deadline")
+    reopens = False
 
-    def draft(state: State, number: int) -> Amend:
-        standing = state.standing
-        changed = msgspec.structs.asdict(standing.deadlines) | parse_assignments(deadlines)
-        wanted = rounds or standing.rounds
+    def draft(state: State, number: int) -> Order | list[Order]:
+        nonlocal reopens
         if stop:
-            wanted = min(wanted, standing.committed + 1)
-        return Amend(number, wanted, convert_settings(changed, Deadlines))
+            return stopping(state, number, changes)
+        standing = state.standing
+        reopens = bool(standing.ending) and (rounds or standing.rounds) > standing.committed
+        return amending(state, number, rounds, changes)
 
     authority_in(operator := operator_folder(folder))
-    click.echo(give_order(operator.root, draft))
+    try:
+        click.echo(give_order(operator.root, draft))
+    except AlreadySoError as reason:
+        click.echo(f"Nothing was ordered: {reason}.")
+        return
+    if reopens:
+        click.echo("The run had ended, and goes on once its agents start again.")

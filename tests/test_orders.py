@@ -1,0 +1,164 @@
+"""`dppfl amend` does what it says and no more, whenever its order reaches the ledger."""
+
+import contextlib
+import dataclasses
+
+import pytest
+from deployments import cli, init
+from ledger_history import STEPS, History
+from msgspec.structs import replace
+
+from dppfl.agents.base import Now, Submit
+from dppfl.agents.committer import Committer
+from dppfl.bus.disk import DiskBus, read_records, topic_path
+from dppfl.runtime import orders
+from dppfl.runtime.reading import LedgerReader
+from dppfl.schemas.decisions import Skip
+from dppfl.schemas.envelope import parse
+from dppfl.schemas.primitives import OPERATOR
+from dppfl.schemas.reasons import Ending, RefusedError, SkipReason
+from dppfl.schemas.topics import Topic
+
+
+class Run(History):
+    """A ledger after one commit, whose committer reads the operator's orders only when told to."""
+
+    def __init__(self, folder):
+        super().__init__(patience=2, max_skips=1)
+        self.operator, self.log = init(folder, "kafka://127.0.0.1:9092"), folder / "log"
+        self.next("genesis")
+        self.play(score=0.9)
+
+    def play(self, score):
+        for step in STEPS[self.state.round.stage != "opening" : -1]:
+            self.next(step)
+        self.accept(self.signed(replace(self.commit(), score=score)))
+
+    def end(self, ending):
+        """From within a round."""
+        if ending is Ending.FINISHED:
+            standing = self.state.standing
+            self.chain = replace_standing(self.chain, rounds=standing.committed + 1)
+            self.play(1.0)
+        elif ending is Ending.STOPPED_EARLY:
+            self.chain = replace_standing(self.chain, rounds_since_best=1)
+            self.play(0.1)
+        else:
+            spent = ending is Ending.BUDGET_SPENT
+            reason = SkipReason.BUDGET_SPENT if spent else SkipReason.TOO_FEW_CLIENTS
+            self.accept(self.signed(Skip(reason, {})))
+        assert self.state.standing.ending is ending
+
+    @contextlib.asynccontextmanager
+    async def desk(self, *_):
+        bus = DiskBus(self.log)
+        await bus.start()
+        try:
+            yield bus, LedgerReader(bus, self.chain), self._signers[OPERATOR]
+        finally:
+            await bus.close()
+
+    def amend(self, *options, code=0):
+        return cli("amend", self.operator, *options, code=code)
+
+    def record_orders(self):
+        committer = Committer(self._signers["committer"], self.chain, None)
+        records = read_records(topic_path(self.log, Topic.OPERATOR), Topic.OPERATOR)
+        inputs = [self.chain, *(parse(record.value) for record in records)]
+        for given in inputs:
+            for effect in committer.step(given, Now(0, 0)):
+                if isinstance(effect, Submit):
+                    with contextlib.suppress(RefusedError):
+                        self.accept(effect.decision.raw)
+                        inputs.append(self.chain)
+        return self.state.standing
+
+
+def replace_standing(chain, **changes):
+    state = dataclasses.replace(chain.state, standing=replace(chain.state.standing, **changes))
+    return dataclasses.replace(chain, state=state)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    made = Run(tmp_path)
+    made.next("open")
+    monkeypatch.setattr(orders, "_desk", made.desk)
+    monkeypatch.setattr(orders, "RECORDING_WAIT_S", 0)
+    return made
+
+
+ENDINGS = [Ending.FINISHED, Ending.STOPPED_EARLY, Ending.BUDGET_SPENT, Ending.TOO_MANY_SKIPS]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_stop_leaves_an_ended_run_as_it_is(run, ending):
+    run.end(ending)
+    before = run.state.standing
+    assert "stays ended" in run.amend("--stop")
+    assert "no effect" in run.amend("--stop", "--deadline", "silence=3", code=2)
+    assert run.record_orders() == before
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_stop_that_the_end_overtakes_adds_no_round(run, ending):
+    assert "waits on the bus" in run.amend("--stop")
+    run.end(ending)
+    committed = run.state.standing.committed
+    standing = run.record_orders()
+    assert standing.ending and (standing.rounds, standing.orders) == (committed, 1)
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_stop_ends_the_run_with_the_round_that_is_under_way(run, late):
+    run.amend("--stop")
+    for _ in range(late):
+        run.play(1.0)
+        run.next("open")
+    assert run.record_orders().ending is None
+    run.play(2.0)
+    assert (run.state.standing.ending, run.state.standing.committed) == (Ending.FINISHED, 2 + late)
+
+
+def test_stop_undoes_more_rounds_that_still_wait(run):
+    run.end(Ending.STOPPED_EARLY)
+    assert "goes on once its agents start" in run.amend("--rounds", 9)
+    run.amend("--stop")
+    standing = run.record_orders()
+    assert standing.ending and (standing.rounds, standing.orders) == (standing.committed, 2)
+
+
+@pytest.mark.parametrize("ending", ENDINGS[:-1])
+@pytest.mark.parametrize("options", [(), ("--deadline", "silence=3")])
+def test_only_more_rounds_reopen_a_run_that_ended_well(run, ending, options):
+    run.end(ending)
+    if options and ending is Ending.FINISHED:
+        assert "goes on" not in run.amend(*options)
+    else:
+        assert "add --rounds" in run.amend(*options, code=2)
+    assert run.record_orders().ending is ending
+    run.amend(*options, "--rounds", 1000)
+    assert run.record_orders().ending is None
+
+
+@pytest.mark.parametrize("options", [(), ("--deadline", "silence=3")])
+def test_any_amendment_lets_a_failed_run_go_on(run, options):
+    run.end(Ending.TOO_MANY_SKIPS)
+    assert "goes on once its agents start" in run.amend(*options)
+    standing = run.record_orders()
+    assert (standing.ending, standing.rounds) == (None, 1000)
+
+
+def test_patience_is_not_reset_unasked(run):
+    run.amend("--deadline", "silence=3")
+    assert run.record_orders().deadlines.silence == 3
+    run.play(0.1)
+    assert "Nothing was ordered" in run.amend()
+    assert "`patience`" in run.amend("--deadline", "silence=4", code=2)
+    assert run.record_orders().rounds_since_best == 1
+
+
+def test_a_deadline_is_given_once(run):
+    twice = ("--deadline", "silence=3", "--deadline", "silence=4")
+    assert "`silence` is given two" in run.amend(*twice, code=2)
+    assert "--deadline takes KEY=VALUE" in run.amend("--deadline", "30", code=2)
