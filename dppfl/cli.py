@@ -1,15 +1,14 @@
 """The command line. Each module of `dppfl.commands` gives one command, under the module's name."""
 
 import importlib
-import os
 import pkgutil
-import sys
 from typing import Any
 
 import click
 
 import dppfl.commands
 from dppfl.commands._options import refuse_dropped_values
+from dppfl.commands._process import end_forks_with_this_process, exit_at_once
 from dppfl.schemas.errors import DppflError
 
 INTERRUPTED = 130
@@ -42,8 +41,7 @@ class _Commands(click.Group):
             ctx.exit(error.exit_code)
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
-            sys.stdout.flush()
-            os._exit(INTERRUPTED)  # Python would first wait for a training thread to finish.
+            exit_at_once(INTERRUPTED)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -53,3 +51,4 @@ def main() -> None:
     from dppfl.logs import configure_logs
 
     configure_logs()
+    end_forks_with_this_process()

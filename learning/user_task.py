@@ -1,8 +1,6 @@
 """Load a task from a user's own file, named as FILE.py:NAME."""
 
-import importlib.util
 import inspect
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,11 +8,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
+from dppfl.learning.task_files import import_task_file, is_dppfls_own
 from dppfl.schemas.errors import DppflError, InputError
 from dppfl.schemas.task import Task
 
 _REQUIRED_METHODS = ("initial_weights", "train")
-_OUR_FRAMES = ("dppfl.", "contextlib", "functools", "importlib.")
+_PLUMBING = ("contextlib", "functools", "importlib")
 
 
 def load_user_task(reference: str, **offered: Any) -> Task:
@@ -71,15 +70,8 @@ def _arguments_for(
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"the task file {path} does not exist")
-    # As when the file runs as a script, its neighbours come before installed packages.
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.insert(0, folder)
-    spec = importlib.util.spec_from_file_location(f"dppfl_task_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     with blame(f"the task file {path} failed to import"):
-        spec.loader.exec_module(module)
-    return module
+        return import_task_file(path)
 
 
 @contextmanager
@@ -91,7 +83,11 @@ def blame(what: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OUR_FRAMES):
+        while frames and _is_ours(frames.tb_frame.f_globals.get("__name__", "")):
             frames = frames.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames))
         raise InputError(f"{what}:\n{trace.rstrip()}") from error
+
+
+def _is_ours(module: str) -> bool:
+    return is_dppfls_own(module) or module.partition(".")[0] in _PLUMBING

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
+from dppfl.commands._process import STOPS, exit_at_once, keep_signals_from_forks
 from dppfl.schemas.errors import DppflError, RunError
 
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -55,8 +55,8 @@ def writing(folder: Path) -> Iterator[None]:
 
 def serve(folder: Path, make: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
     """Run a service until it ends, or until SIGTERM or SIGINT, which are clean stops."""
-    stops = (signal.SIGTERM, signal.SIGINT)
-    for stop in stops:  # Nothing is open while the libraries load.
+    keep_signals_from_forks()
+    for stop in STOPS:  # Nothing is open while the libraries load.
         signal.signal(stop, lambda *_: os._exit(0))
 
     import asyncio
@@ -65,7 +65,7 @@ def serve(folder: Path, make: Callable[[], Coroutine[Any, Any, None]]) -> NoRetu
 
     async def until_stopped() -> None:
         service = asyncio.ensure_future(make())
-        for stop in stops:
+        for stop in STOPS:
             asyncio.get_running_loop().add_signal_handler(stop, service.cancel)
         await asyncio.wait([service])
         if service.cancelled():
@@ -83,5 +83,4 @@ def serve(folder: Path, make: Callable[[], Coroutine[Any, Any, None]]) -> NoRetu
     except Exception:
         structlog.get_logger().exception("crashed")
         code = 1
-    sys.stdout.flush()
-    os._exit(code)  # Python would first wait for a training thread to finish.
+    exit_at_once(code)
