@@ -20,6 +20,7 @@ from torch.nn.utils import parametrize
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from dppfl.learning import torch_parts as parts
+from dppfl.learning.task_files import is_dppfls_own
 from dppfl.learning.torch_parts import Part
 from dppfl.learning.torch_random import ONE_AT_A_TIME
 
@@ -184,7 +185,7 @@ def _entered(kind: type) -> bool:
     """A library's own objects, such as loggers and open files, are no part of a model."""
     if issubclass(kind, _ALWAYS_ENTERED) or kind.__module__.startswith(_ENTERED_LIBRARIES):
         return True
-    return not any(base.__module__.startswith("dppfl.") for base in kind.__mro__) and not (
+    return not any(is_dppfls_own(base.__module__) for base in kind.__mro__) and not (
         _is_library(kind.__module__)
     )
 

@@ -12,6 +12,8 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
+import dppfl
+
 SCRIPT = [sys.executable, str(Path(sys.executable).with_name("dppfl"))]
 MODULE = [sys.executable, "-m", "dppfl"]
 
@@ -190,3 +192,31 @@ def test_no_fork_keeps_the_folder_of_a_killed_run(tmp_path):
     (tmp_path / "task.py").write_text(KEEPS_A_POOL)
     command = [*MODULE, "run", "--task", "task.py:Task", "--clients", "3"]
     assert stopped_after_training(command, tmp_path, signal.SIGKILL) == -signal.SIGKILL
+
+
+COUNTS_ITS_CALLS = """
+import torch, dppfl
+
+class Counter:
+    calls = 0
+
+def fit(model, data, context):
+    model.counter.calls += 1
+    model.bias.data += model.counter.calls
+
+def make():
+    def model():
+        layer = torch.nn.Linear(1, 2)
+        layer.bias.data.zero_()
+        layer.counter = Counter()
+        return layer
+
+    return dppfl.TorchTask(model, lambda client: [(torch.zeros(1), 0)], fit=fit)
+"""
+
+
+def test_a_task_files_classes_are_not_taken_for_dppfls_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "task.py").write_text(COUNTS_ITS_CALLS)
+    result = dppfl.run(f"{tmp_path}/task.py:make", clients=3, rounds=1, out=tmp_path / "run")
+    assert result.weights["bias"].tolist() == [1, 1]
