@@ -94,7 +94,12 @@ def in_a_founding(settings: Settings, mqtt: str | None) -> Unused:
 def in_a_soak(scenario: Scenario, *, simulated: bool) -> Unused:
     yield from _of_the_rules(scenario)
     yield from _of_willingness(scenario)
-    faults = scenario.faults
+    faults, clients = scenario.faults, {f"client-{index}" for index in range(scenario.clients)}
+    for client, row in scenario.willingness.items():
+        for mate in row:
+            if not {client, mate} <= clients and not faults.orders:  # Orders enrol more.
+                why = f"the clients are client-0 to client-{scenario.clients - 1}"
+                yield f"willingness.{client}.{mate}", why
     spells = (faults.crash, faults.pause, faults.partition, faults.ledger_outage, faults.duplicates)
     if simulated:
         yield from _of_injected_dropouts(scenario)

@@ -190,6 +190,7 @@ def test_a_bridge_uses_its_mqtt_table(tmp_path, start):
     [
         (["--set", "task=a.py:Task"], no_effect("task")),
         (["--set", "server.epsilon=1"], no_effect("server.epsilon")),
+        (["--set", "willingness.client-0.north=1"], no_effect("willingness.client-0.north")),
         (["--set", "faults.downtime=3"], no_effect("faults.downtime")),
         (["--set", "member_dropout=0.1", "--set", "members=2"], no_effect("member_dropout")),
         (["--set", "rounds=3", "--bus", BUS], no_effect("rounds")),
