@@ -103,8 +103,7 @@ class ModelState:
         places: dict[object, str] = {}
         for name, tensor in self.tensors().items():
             _require_plain_tensor(name, tensor)
-            strides = frozenset(zip(tensor.shape, tensor.stride(), strict=True))
-            place = (tensor.data_ptr() or id(tensor), tensor.numel(), strides)
+            place = (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride())
             self.first_names[name] = places.setdefault(place, name)
             if self.first_names[name] != name:
                 continue

@@ -129,7 +129,7 @@ def frozen_backbone():
 
 def test_a_frozen_backbone_is_not_sent_and_does_not_drift():
     task = TorchTask(frozen_backbone, blobs, VALIDATION)
-    frozen = task.frozen_weights()
+    frozen = {name: array.copy() for name, array in task.frozen_weights().items()}
     weights = average_rounds(task)
     assert set(weights) == {"1.weight", "1.bias"}
     assert set(weights) | set(frozen) == set(frozen_backbone().state_dict())
