@@ -1,6 +1,7 @@
 """Checks of TorchTask's arguments: each is used or refused."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from dppfl.learning.torch_batches import count_examples
+from dppfl.learning.torch_batches import Data, count_examples
 from dppfl.learning.torch_changes import outside_parameter
 from dppfl.learning.torch_optimizer import (
     DEFAULT_MAX_GRADIENT_NORM,
@@ -90,6 +91,15 @@ def require_examples(name: str, data: Any) -> None:
         raise InputError(f"{name} is empty")
 
 
+def listed_dataset(datasets: Sequence[Data], client: int) -> Data:
+    if client >= len(datasets):
+        raise InputError(
+            f"`client_dataset` lists {len(datasets)} data sets, and there are more clients than "
+            f"that: set `clients` to {len(datasets)}"
+        )
+    return datasets[client]
+
+
 def chosen_seed(seed: int | None) -> int | None:
     if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**63):
         raise InputError(f"`seed` must be a whole number from 0 to 2^63 - 1, not {seed!r}")
@@ -109,7 +119,7 @@ def chosen_budget(**budget: float | None) -> PrivacySettings | None:
 def chosen_score_name(name: object, function: object) -> str:
     """The name of the user's own `metric` or `score`."""
     if name is None:
-        own = plain_name(function)
+        own = "" if function is None else plain_name(function)
         return own[:MAX_SCORE_NAME_CHARACTERS] if own.isidentifier() else UNNAMED
     if function is None:
         raise InputError("`score_name` names your own `metric` or `score`, and neither is given")

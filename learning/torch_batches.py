@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -55,7 +56,7 @@ def move(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
         return PackedSequence(
             move(batch.data, device, dtype), batch.batch_sizes, *move(batch[2:], device)
         )
-    if is_dataclass(batch) and not hasattr(batch, "to"):
+    if is_record(batch) and not hasattr(batch, "to"):
         return with_fields(batch, lambda name: move(getattr(batch, name), device, dtype))
     if isinstance(batch, Mapping):
         return {key: move(value, device, dtype) for key, value in batch.items()}
@@ -65,14 +66,18 @@ def move(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
     return batch.to(device) if hasattr(batch, "to") else batch
 
 
+def is_record(value: object) -> bool:
+    return is_dataclass(value) or isinstance(value, SimpleNamespace)
+
+
 def with_fields(record: Any, value_of: Callable[[str], Any]) -> Any:
-    """A dataclass's copy with other values. Its own __init__ might not take them."""
+    """A record's copy with other values. Its own __init__ might not take them."""
     other = copy.copy(record)
-    for field in fields(record):
-        value = value_of(field.name)
-        object.__setattr__(other, field.name, value)
-        if isinstance(other, dict) and field.name in other:  # As the outputs of `transformers` are.
-            other[field.name] = value
+    for name in [field.name for field in fields(record)] if is_dataclass(record) else vars(record):
+        value = value_of(name)
+        object.__setattr__(other, name, value)
+        if isinstance(other, dict) and name in other:  # As the outputs of `transformers` are.
+            other[name] = value
     return other
 
 

@@ -127,6 +127,10 @@ class Effort:
     def __init__(self, state: ModelState) -> None:
         self._state = state
         self._stepped_model = self._stepped_other = False
+        self._writes = self._count_writes()
+
+    def _count_writes(self) -> int:
+        return sum(parameter._version for parameter in self._state.trainable)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -140,7 +144,8 @@ class Effort:
         self._stepped_other |= not ours
 
     def require_some(self, before: Weights, after: Weights) -> None:
-        if self._stepped_model or parameters_moved(self._state, before, after):
+        written = self._count_writes() > self._writes  # Such as by a step at a rate of 0.
+        if self._stepped_model or written or parameters_moved(self._state, before, after):
             return
         gradients = [each.grad for each in self._state.trainable if each.grad is not None]
         if self._stepped_other:

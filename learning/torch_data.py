@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from dppfl.learning.torch_arguments import require_examples
-from dppfl.learning.torch_batches import Collate, Data, batches
+from dppfl.learning.torch_batches import Collate, Data, batches, count_examples
 from dppfl.learning.torch_labels import Labels
 from dppfl.learning.torch_objectives import targets_of
 from dppfl.learning.torch_parts import Part
@@ -44,13 +44,18 @@ class DataSets:
         if client not in self._clients:
             with seeded(self._seed + 1 + client, self._device):
                 data = self._make(client)
-            require_examples(f"`client_dataset({client})`", data)
+            with self._reading(data):
+                require_examples(f"`client_dataset({client})`", data)
             self._clients[client] = data
         return self._clients[client]
 
+    def count(self, client: int) -> int:
+        with self._reading(data := self.of(client)):
+            return count_examples(data)
+
     def labels(self, data: Data) -> Labels:
         if id(data) not in self._labels:
-            with self.lent(data), seeded(self._seed, self._device):
+            with self._reading(data):
                 stream = batches(data, _LABELS_AT_ONCE, self._collate, shuffle=False)
                 self._labels[id(data)] = Labels.of(map(targets_of, islice(stream, _MOST_BATCHES)))
         return self._labels[id(data)]
@@ -88,6 +93,11 @@ class DataSets:
             )
         if client is not None:
             self._left[client] = left
+
+    @contextmanager
+    def _reading(self, data: Data) -> Iterator[None]:
+        with self.lent(data, strict=False), seeded(self._seed, self._device):
+            yield
 
     def _only_copies_leave(self, data: Any) -> bool:
         base = data.dataset if type(data) is Subset else data

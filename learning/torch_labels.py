@@ -19,7 +19,7 @@ class Labels:
         for targets in batches:
             if not isinstance(targets, Tensor):
                 return cls()
-            wide = targets.numel() > len(targets)
+            wide = targets.shape[1:].numel() > 1
             binary = binary and are_binary(targets)
             signs = signs and bool((targets.float().abs() == 1).all())
             axes = [axis for axis in axes if wide and _add_up_to_one(targets, axis)]
@@ -38,6 +38,10 @@ class Labels:
 
 def are_binary(targets: Tensor) -> bool:
     return bool(((targets == 0) | (targets == 1)).all())
+
+
+def are_whole(targets: Tensor) -> bool:
+    return not targets.is_floating_point() or targets.equal(targets.round())
 
 
 def _add_up_to_one(targets: Tensor, axis: int) -> bool:

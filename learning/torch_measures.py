@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dppfl.learning.torch_batches import move, with_fields
-from dppfl.learning.torch_labels import Labels
+from dppfl.learning.torch_batches import is_record, move, with_fields
+from dppfl.learning.torch_labels import Labels, are_whole
 from dppfl.learning.torch_objectives import (
     LOGIT_LOSSES,
     PROBABILITY_LOSSES,
@@ -85,6 +85,8 @@ def _token_losses(outputs: Any, targets: Tensor, own_loss: Tensor) -> tuple[Tens
 
 
 def _classes(outputs: Any, targets: Tensor, _: object) -> tuple[Tensor, Tensor]:
+    if not are_whole(targets):
+        raise InputError("the model has several outputs for each real-valued target: pass `metric`")
     return classes_last(logits_of(outputs), targets).argmax(-1).flatten(), targets.flatten()
 
 
@@ -131,12 +133,13 @@ def _joined(batches: list[Any]) -> Any:
     if isinstance(first, Tensor):
         fit = all(each.shape[1:] == first.shape[1:] for each in batches)
         return torch.cat(torch.atleast_1d(batches)) if fit else batches  # type: ignore[no-untyped-call]
-    if is_dataclass(first):
+    if is_record(first):
         return with_fields(first, lambda name: _joined([getattr(each, name) for each in batches]))
     if isinstance(first, Mapping):
         return {key: _joined([each[key] for each in batches]) for key in first}
     if isinstance(first, tuple | list):
-        if len({len(each) for each in batches}) > 1 or isinstance(first[0], str | Mapping):
+        of_examples = any(isinstance(each, str | Mapping) for each in first)
+        if of_examples or len({len(each) for each in batches}) > 1:
             return [example for each in batches for example in each]
         joined = [_joined(list(column)) for column in zip(*batches, strict=True)]
         return type(first)(*joined) if hasattr(first, "_fields") else type(first)(joined)

@@ -18,6 +18,8 @@ from dppfl.schemas.task import Weights
 
 MakeModel = Callable[[], nn.Module] | nn.Module
 
+_HELPERS = ("loss", "metric", "step")
+
 
 def new_model(make_model: MakeModel, seed: int, device: torch.device) -> nn.Module:
     with seeded(seed, device):
@@ -28,25 +30,22 @@ def new_model(make_model: MakeModel, seed: int, device: torch.device) -> nn.Modu
 
 
 class Workbench:
-    """The model, and the `helpers` (loss, metric and step), which may hold state too."""
+    """The model, and the loss, metric and step among the `functions`, which hold state too."""
 
     def __init__(
         self,
         model: nn.Module,
-        make_model: MakeModel,
-        helpers: Mapping[str, object],
+        functions: Mapping[str, object],
         device: torch.device,
     ) -> None:
-        self._device = device
-        # Variables from around `make_model`, such as a list to log to, are the program's.
-        outside = getattr(make_model, "__closure__", None) or ()
+        self._device, outside = device, _programs_own(functions)
         as_given = Snapshot({"": model}, outside=outside, values=False)
         self.state = ModelState(model.to(device), outside)
-        if model is make_model:
+        if model is functions["make_model"]:
             restore(as_given.changed())
-        roots = {k: v for name, helper in helpers.items() for k, v in _holders(name, helper)}
-        self.helpers = Snapshot(roots, outside=[*model.modules(), *model.parameters()])
-        self._loss = helpers["loss"]
+        roots = {k: v for name in _HELPERS for k, v in _holders(name, functions[name])}
+        self.helpers = Snapshot(roots, outside=[*outside, *model.modules(), *model.parameters()])
+        self._loss = functions["loss"]
 
     @contextmanager
     def scoring(self, weights: Weights, seed: int) -> Iterator[nn.Module]:
@@ -74,6 +73,17 @@ class Workbench:
             yield model
 
 
+def _programs_own(functions: Mapping[str, object]) -> list[object]:
+    """The variables around `make_model`, and an object whose methods run the experiment."""
+    owners = [
+        function.__self__
+        for name, function in functions.items()
+        if isinstance(function, MethodType) and name not in ("loss", "metric")
+    ]
+    variables = getattr(functions["make_model"], "__closure__", None) or ()
+    return [*variables, *(owner for owner in owners if not isinstance(owner, nn.Module))]
+
+
 def _holders(name: str, helper: Any) -> Iterator[tuple[str, object]]:
     """The modules that it is or names. Its other variables, such as a log, stay the user's."""
     named: dict[str, object] = {}
@@ -90,4 +100,5 @@ def _holders(name: str, helper: Any) -> Iterator[tuple[str, object]]:
         own = helper.__self__ if isinstance(helper, MethodType) else helper
         if name != "step" or isinstance(own, nn.Module):
             yield name, own
+        named = getattr(own, "__dict__", {})
     yield from ((f"{name}.{k}", v) for k, v in named.items() if isinstance(v, nn.Module))

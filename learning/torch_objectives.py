@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dppfl.learning.torch_labels import Labels, are_binary
+from dppfl.learning.torch_labels import Labels, are_binary, are_whole
 from dppfl.schemas.errors import InputError
 
 Loss = Callable[[Any, Any], Tensor]
@@ -87,7 +87,7 @@ def classification_loss(
     """
     outputs = _before_activation(outputs)
     if outputs.numel() != targets.numel():
-        if not targets.is_floating_point() or torch.equal(targets, targets.round()):
+        if are_whole(targets):
             logits = classes_last(outputs, targets).flatten(0, -2)
             return functional.cross_entropy(logits, targets.flatten().long(), reduction=reduction)
     elif labels is not None and (axis := labels.class_axis) is not None:

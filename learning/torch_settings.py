@@ -52,6 +52,7 @@ def optimizer_settings(optimizer: Optimizer, learning_rate: float | None) -> dic
     """Defaults are left out, since each release of torch adds some."""
     usual = {n: p.default for n, p in inspect.signature(type(optimizer)).parameters.items()}
     found: dict[str, Plain] = {"optimizer": type(optimizer).__name__}
+    torchs_own = type(optimizer).__module__.startswith("torch.")
     several = len(optimizer.param_groups) > 1
     for index, group in enumerate(optimizer.param_groups):
         prefix = f"optimizer.{index}" if several else "optimizer"
@@ -60,7 +61,7 @@ def optimizer_settings(optimizer: Optimizer, learning_rate: float | None) -> dic
                 found[f"{prefix}.lr" if several else "learning_rate"] = (
                     _plain(learning_rate) or value
                 )
-            elif key in usual and value != _plain(usual[key]):
+            elif value != _plain(usual[key]) if key in usual else not torchs_own:
                 found[f"{prefix}.{key}"] = value
     return found | {"optimizer.tensors": len(parameters_of(optimizer))}
 

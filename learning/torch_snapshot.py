@@ -121,16 +121,21 @@ class Snapshot:
             self.parts.append(parts.Variable(target, name))
         elif isinstance(target, FunctionType | MethodType | partial):
             return [] if self._brief else [("", each) for each in _bound_to(target)]
-        elif hasattr(target, "__dict__") and (
-            id(target) in self._roots or _entered(target.__class__)
-        ):
+        elif self._enters(target):
             self.parts.append(parts.Identity(target, name))
             if isinstance(target, torch.jit.ScriptModule):
                 self.parts.append(parts.ScriptAttributes(target, name))
             elif isinstance(target, nn.Module) and parametrize.is_parametrized(target):
                 self.parts.append(parts.Properties(type(target), name))
-            return [("", vars(target)), *_held(target)]
+            return [("", vars(target)), *_held(target), *_class_tensors(target)]
         return _held(target)
+
+    def _enters(self, target: Any) -> bool:
+        if not hasattr(target, "__dict__") or _is_ours(target.__class__):
+            return False
+        if self._brief and isinstance(target, nn.Module):  # A transform, but not a model.
+            return next(target.parameters(), None) is None
+        return id(target) in self._roots or _entered(target.__class__)
 
     def _record_numbers(self, target: Any, name: str) -> None:
         if isinstance(target, Tensor):
@@ -170,6 +175,10 @@ def _held(target: Any) -> Iterable[tuple[object, object]]:
     return []
 
 
+def _class_tensors(target: object) -> Iterable[tuple[object, object]]:
+    return [(k, v) for k, v in vars(type(target)).items() if isinstance(v, Tensor | np.ndarray)]
+
+
 def _bound_to(function: Any) -> Iterable[object]:
     if isinstance(function, partial):
         return function.func, function.args, function.keywords
@@ -185,9 +194,13 @@ def _entered(kind: type) -> bool:
     """A library's own objects, such as loggers and open files, are no part of a model."""
     if issubclass(kind, _ALWAYS_ENTERED) or kind.__module__.startswith(_ENTERED_LIBRARIES):
         return True
-    return not any(is_dppfls_own(base.__module__) for base in kind.__mro__) and not (
-        _is_library(kind.__module__)
-    )
+    return not _is_library(kind.__module__)
+
+
+def _is_ours(kind: type) -> bool:
+    """A task may pass its own methods as hooks, and is no part of its model."""
+    ours = any(is_dppfls_own(base.__module__) for base in kind.__mro__)
+    return ours and not issubclass(kind, _ALWAYS_ENTERED)
 
 
 def _is_library(module: str) -> bool:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from dppfl.learning import torch_arguments as arguments
-from dppfl.learning.torch_batches import Batching, Collate, Data, count_examples
+from dppfl.learning.torch_batches import Batching, Collate, Data
 from dppfl.learning.torch_data import DataSets
 from dppfl.learning.torch_measures import Metric, own_measure
 from dppfl.learning.torch_model import MakeModel, Workbench, new_model
@@ -94,7 +94,7 @@ class TorchTask:
         seed: int | None = None,
     ) -> None:
         if isinstance(client_dataset, Sequence):
-            client_dataset = client_dataset.__getitem__
+            client_dataset = partial(arguments.listed_dataset, client_dataset)
         functions = {"loss": loss, "metric": metric, "step": step, "fit": fit, "score": score}
         self._functions: dict[str, Any] = functions | {"collate": collate}
         arguments.require_functions(make_model=make_model, client_dataset=client_dataset)
@@ -181,7 +181,7 @@ class TorchTask:
             return self._scorer().measure(self._common[0]).name
 
     def samples(self, client: int) -> int:
-        return count_examples(self.client_dataset(client))
+        return self._datasets.count(client)
 
     def buffers(self) -> list[str]:
         return self._state.buffers
@@ -288,14 +288,17 @@ class TorchTask:
             return self._built
 
     def _workbench(self) -> Workbench:
-        model, loop = new_model(self._make_model, self._seed, self._device), self._loop
-        if self._bench is None or self._bench.state.model is not model:
+        loop = self._loop
+        # No seed changes a module that was passed in, and by now its owner may have.
+        if self._bench is None or self._bench.state.model is not self._make_model:
+            self._bench = None
+            model = new_model(self._make_model, self._seed, self._device)
             if loop.fit is None:
                 arguments.refuse_ignored_lightning(
                     model, has_step=loop.step is not None, has_optimizer=self._has_optimizer
                 )
-            helpers = {name: self._functions[name] for name in ("loss", "metric", "step")}
-            bench = Workbench(model, self._make_model, helpers, self._device)
+            functions = self._functions | {"make_model": self._make_model}
+            bench = Workbench(model, functions, self._device)
             if loop.fit is None:
                 with bench.training(bench.state.initial, self._seed):
                     loop.recipe.checked(bench.state.trainable)
@@ -312,7 +315,12 @@ class TorchTask:
             data = scorer.common
         trainer = Trainer(self._loop, scorer)
         with blame("a trial step of training failed"):
-            trainer.try_one_step(data)
+            try:
+                trainer.try_one_step(data)
+            except Exception as error:
+                # The user's `step` need not take examples in the form of the common data.
+                if isinstance(error, InputError) or not (self._private and self._loop.step):
+                    raise
             another = partial(new_model, self._make_model, self._seed + 1, self._device)
             trainer.require_reloadable(another, data)
 

@@ -145,6 +145,7 @@ LOADERS = {"client_dataset": loader, "validation": loader(9)}
         ({"score": print, "score_name": "a\nb"}, "printable"),
         ({"score": print, "score_name": "a" * 65}, "printable"),
         ({"metric": print, "validation": None}, "`metric` has nothing to score"),
+        ({"client_dataset": []}, "lists 0 data sets"),
         ({"seed": 0.5}, "`seed`"),
         ({"collate": 3}, "`collate` must be a function"),
     ],

@@ -14,6 +14,7 @@ import dppfl
 
 TorchTask = partial(dppfl.TorchTask, device="cpu")
 MU = 2.0
+linear = partial(nn.Linear, 8, 3)
 
 
 def accumulating(model, loss, term):
@@ -80,7 +81,7 @@ def nested(model, loss, term):
         optimizer.step()
 
 
-def trained(loop, written_mu, mu, make_model=partial(nn.Linear, 8, 3), data=points):
+def trained(loop, written_mu, mu, make_model=linear, data=points):
     def fit(model, data, context):
         pairs = [(each, each.detach().clone()) for each in model.parameters()]
         loop(
@@ -109,7 +110,7 @@ def test_the_pull_counts_once_for_each_step(loop):
         (
             with_closure,
             {"optimizer": partial(torch.optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe")},
-            partial(nn.Linear, 8, 3),
+            linear,
             points,
         ),
     ],

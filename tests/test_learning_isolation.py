@@ -12,7 +12,7 @@ from learning_support import context, same_weights
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize, prune
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 from torch_zoo import accuracy, mlp, points
 
 from dppfl.learning import torch_snapshot
@@ -148,6 +148,14 @@ class Noisy(Dataset):
         return row, self.labels[index]
 
 
+class Stream(IterableDataset):
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.random.sample(list(points(0)), 48))
+
+
 def counting_hook():
     model, calls = mlp(), 0
 
@@ -190,6 +198,7 @@ SHARED = {
     "a metric": lambda: {"metric": RunningMean()},
     "a data set": lambda: {"client_dataset": [Noisy()] * 3, "validation": Noisy()},
     "tensors": lambda: {"client_dataset": [points(0)] * 3, "fit": halving, "score": halving},
+    "a stream": lambda: {"client_dataset": [Stream()] * 3},
     "a loader": lambda: {
         "client_dataset": [DataLoader(points(0), 8, True, generator=torch.Generator())] * 3
     },
@@ -226,7 +235,7 @@ def test_a_loaders_own_order_follows_the_round_and_not_the_past(order):
 def test_a_change_to_data_too_large_to_put_back_is_refused(monkeypatch):
     monkeypatch.setattr(torch_snapshot, "BRIEF_BYTES", 100)
     task = TorchTask(mlp, points, points(9), score=halving)
-    with pytest.raises(InputError, match="changed in place, at 'tensors.0'"):
+    with pytest.raises(InputError, match=r"changed in place, at 'tensors\.0'"):
         task.evaluate(task.initial_weights())
 
 
@@ -237,6 +246,24 @@ def test_a_module_that_was_passed_in_keeps_what_its_owner_does_to_it():
     nn.init.ones_(model.eval()[0].bias)
     assert two_rounds(lambda _: task) == before
     assert not model.training and model[0].bias.tolist() == [1, 1, 1]
+
+
+def test_an_object_whose_methods_are_the_arguments_keeps_its_own_records():
+    class Experiment:
+        def __init__(self):
+            self.history = []
+
+        def fit(self, model, data, context):
+            self.history.append(context.client)
+            descend(model, data)
+
+        def metric(self, outputs, labels):
+            return outputs.mean()
+
+    own = Experiment()
+    task = TorchTask(mlp, points, points(9), fit=own.fit, metric=own.metric)
+    two_rounds(lambda _: task)
+    assert own.history == [0, 1, 2] * 2
 
 
 def test_the_model_is_made_once_and_its_frozen_part_is_not_copied_for_a_call():

@@ -127,6 +127,12 @@ def test_counts_that_begin_with_zeros_and_ones_are_not_taken_for_classes():
         TorchTask(linear(1), [counts], batch_size=2).check_client(0)
 
 
+def test_a_mean_and_a_spread_are_not_scored_as_two_classes():
+    data = TensorDataset(INPUTS, INPUTS[:, 0])
+    with pytest.raises(dppfl.InputError, match="pass `metric`"):
+        TorchTask(linear(2), [data], data).check_client(0)
+
+
 def test_one_hot_labels_train_with_privacy(tmp_path):
     data = TensorDataset(INPUTS, ONE_HOT * 0.7 + 0.1)
     task = TorchTask(linear(3), [data], data, epsilon=8, delta=1e-5, batch_size=100, epochs=3)

@@ -79,7 +79,7 @@ def test_a_run_that_unfreezes_a_layer_fails_and_names_it(tmp_path):
     def fit(model, data, context):
         descend(model.requires_grad_() if context.round > 1 else model, data)
 
-    with pytest.raises(dppfl.DppflError, match="'base.weight', which is frozen"):
+    with pytest.raises(dppfl.DppflError, match=r"'base\.weight', which is frozen"):
         dppfl.run(task_with(make_model=Net, fit=fit), clients=3, rounds=3, out=tmp_path / "run")
 
 
@@ -261,6 +261,13 @@ def test_a_fit_that_moves_nothing_fails(fit, message):
         trained(task_with(make_model=with_batch_norm, fit=fit))
 
 
+def load_back_a_copy(model, data, context):
+    other = copy.deepcopy(model)
+    descend(other, data, rate=0)
+    model.load_state_dict(other.state_dict())
+    return other
+
+
 def hinge(outputs, labels):
     return F.relu(-99 - outputs).mean()
 
@@ -270,6 +277,7 @@ def hinge(outputs, labels):
     [
         ({"schedule": lambda done: done}, 1),
         ({"loss": hinge}, 1),
+        ({"fit": load_back_a_copy}, 1),
         ({"step": lambda model, batch: 0.0}, 2),
         ({"fit": lambda model, data, context: descend(model, data, rate=0)}, 1),
         ({"fit": lambda model, data, context: descend(model, data, loss=hinge)}, 1),
