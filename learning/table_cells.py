@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,57 +10,19 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dppfl.learning.table_file import Table, fold, shown_decimal, tidy
+from dppfl.learning.table_file import Table
+from dppfl.learning.table_text import (
+    MISSING,
+    NO_NUMBER,
+    fold,
+    is_date,
+    parse_number,
+    shown_decimal,
+    tidy,
+)
 from dppfl.schemas.errors import InputError
 
-_MISSING = frozenset(
-    {"", "na", "n/a", "n.a.", "<na>", "nan", "nat", "null", "\\n", "?", "#n/a", "#div/0!"}
-    | {"#value!", "#null!", "#num!", "#ref!"}
-)
-# These can be categories, as in a blood group's sign, but they cannot be numbers.
-_NO_NUMBER = frozenset({"none", "-", "--", "–", "—", ".", "..", "missing", "unknown"})
-_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_ORNAMENTS = str.maketrans("−–", "--", "$€£¥₹")
-_GROUPED = r"[1-9]\d{{0,2}}(?:[{0} '’]\d{{2,3}})*[{0} '’]\d{{3}}"
-_NUMBER = {
-    mark: re.compile(
-        rf"(?:{_GROUPED.format(other)}|\d+|(?=[{mark}]\d))(?:[{mark}]\d*)?(?:e[+-]?\d+)?", re.ASCII
-    )
-    for mark, other in (".,", ",.")
-}
-_DATE = re.compile(
-    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?"
-    r"|\d\d?[- ][a-z]{3,9}[- ]\d\d(\d\d)?|[a-z]{3,9} \d\d?,? \d{4})([ t]\d\d?:.*)?"
-)
-
-
-def parse_number(text: str, decimal: str) -> float | None:
-    """The value of folded text such as 1,234.5, (12), $3, 40% or yes."""
-    if text in _TRUTH:
-        return _TRUTH[text]
-    text = text.translate(_ORNAMENTS).strip()
-    divisor = 1
-    if text.endswith("%"):
-        text, divisor = text[:-1].rstrip(), 100
-    if text.startswith("(") and text.endswith(")"):
-        text, divisor = text[1:-1], -divisor
-    elif text.startswith("-") or text.endswith("-"):
-        text, divisor = text[1:] if text.startswith("-") else text[:-1], -divisor
-    text = text.removeprefix("+").strip()
-    if not _NUMBER[decimal].fullmatch(text):
-        return None
-    return float(re.sub(rf"[^\de+{decimal}-]", "", text).replace(",", ".")) / divisor
-
-
-def category_key(text: str, *, case_sensitive: bool) -> str:
-    """The form in which categories are compared: 1, 1.0, 1,00, TRUE and yes are all one."""
-    text = text.removesuffix(".") or text
-    folded = fold(text)
-    if folded in _TRUTH:
-        return str(int(_TRUTH[folded]))
-    if number := re.fullmatch(r"(-?)0*(\d+)(?:(?:\.|,(?!\d{3}$))(\d*?)0*)?", folded):
-        return f"{number[1]}{number[2]}.{number[3] or ''}".rstrip(".")
-    return tidy(text) if case_sensitive else folded
+_YEAR_LAST = re.compile(r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)")
 
 
 @dataclass(frozen=True)
@@ -72,15 +35,19 @@ class Cells:
     codes: NDArray[np.intp]  # -1 where the value is missing.
 
     @classmethod
-    def of(cls, table: Table, name: str, *, quantity: bool = False) -> "Cells":
-        codes, distinct = pd.factorize(table[name].to_numpy())
+    def of(
+        cls, table: Table, name: str, *, quantity: bool = False, real: Collection[object] = ()
+    ) -> "Cells":
+        """A value in `real`, such as the class "NA", does not mean missing."""
+        codes, distinct = pd.factorize(table[name])
         texts = [
             tidy(value) if isinstance(value, str) else str(value).removesuffix(".0")
             for value in distinct.tolist()
         ]
-        missing = _MISSING.union(fold(str(code)) for code in table.layout.settings.missing)
+        missing = MISSING - {fold(str(value)) for value in real if value}
+        missing |= {fold(str(code)) for code in table.settings.missing}
         if quantity:
-            missing |= _NO_NUMBER
+            missing |= NO_NUMBER
         present = np.array([text.casefold() not in missing for text in texts] + [False])
         renumbered = np.where(present, present.cumsum() - 1, -1)
         kept = [text for text, is_present in zip(texts, present, strict=False) if is_present]
@@ -97,20 +64,6 @@ class Cells:
         return self.table.bad_cell(self.name, int((self.codes == index).argmax()), problem)
 
 
-def is_number(text: str) -> bool:
-    return any(parse_number(fold(text), mark) is not None for mark in ".,")
-
-
-def unit_of(text: str) -> str:
-    """The "kg" of "59.9 kg"; empty if the text is not a number with a unit."""
-    match = re.fullmatch(r"(.*?\d) ?([^\d\s.,()+-][^\s]{0,11})", fold(text))
-    return match[2] if match and is_number(match[1]) and not is_number(text) else ""
-
-
-def is_date(text: str) -> bool:
-    return _DATE.fullmatch(text.casefold()) is not None
-
-
 def numbers(table: Table, name: str, unit: str = "") -> NDArray[np.float64]:
     """The column's values, with NaN for the missing ones."""
     if table[name].dtype.kind in "iuf":
@@ -121,7 +74,7 @@ def numbers(table: Table, name: str, unit: str = "") -> NDArray[np.float64]:
             bare = [fold(text).removesuffix(unit).rstrip() for text in cells.texts]
             cells = replace(cells, texts=bare)
         values = cells.spread(_parse_numbers(cells), math.nan)
-    if codes := [parse_number(fold(str(code)), ".") for code in table.layout.settings.missing]:
+    if codes := [parse_number(fold(str(code)), ".") for code in table.settings.missing]:
         values = np.where(np.isin(values, np.array(codes, dtype=float)), np.nan, values)
     if (too_large := np.abs(values) > 1e100).any():
         raise table.bad_cell(name, int(too_large.argmax()), "is too large. The limit is 1e100.")
@@ -129,8 +82,8 @@ def numbers(table: Table, name: str, unit: str = "") -> NDArray[np.float64]:
 
 
 def _parse_numbers(cells: Cells) -> list[float]:
-    layout = cells.table.layout
-    decimal = layout.settings.decimal or shown_decimal(cells.texts[:1000]) or layout.decimal
+    table = cells.table
+    decimal = table.settings.decimal or shown_decimal(cells.texts[:1000]) or table.decimal
     decimal = decimal or shown_decimal(cells.texts)
     plain = re.compile(rf"-?\d+(?:[{decimal}]\d+)?" if decimal else r"-?\d+")
     values = []
@@ -147,7 +100,7 @@ def _parse_numbers(cells: Cells) -> list[float]:
                 "Correct it, or add it to table.missing. If the column holds categories, train "
                 "with it in table.categorical.",
             )
-        if found[0] != found[-1] and ("," in text or layout.separator == ";"):
+        if found[0] != found[-1] and ("," in text or table.header.separator == ";"):
             raise cells.error(
                 index, f'can be {found[0]:g} or {found[-1]:g}. Set table.decimal to "." or ",".'
             )
@@ -161,8 +114,9 @@ def days(table: Table, name: str) -> NDArray[np.float64]:
     for index, text in enumerate(cells.texts):
         if not is_date(text):
             raise cells.error(index, "is not a date. Write it as in 2024-01-31.")
-    chosen = table.layout.settings.day_first
-    orders = (True, False) if chosen is None else (chosen,)
+    chosen = table.settings.day_first
+    is_open = chosen is None and any(map(_YEAR_LAST.match, cells.texts))
+    orders = (True, False) if is_open else (bool(chosen),)
     readings = [_parse_days(cells.texts, day_first=order) for order in orders]
     readings.sort(key=lambda reading: int(np.isnan(reading).sum()))
     if (unread := np.isnan(readings[0])).any():
@@ -183,11 +137,11 @@ def _parse_days(texts: list[str], *, day_first: bool) -> NDArray[np.float64]:
             year = ("19" if year >= "69" else "20") + year
         return f"{year}-{second}-{first}" if day_first else f"{year}-{first}-{second}"
 
-    leading = re.compile(r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)")
-    spelled = pd.Series([leading.sub(reorder, text) for text in texts], dtype=object)
+    spelled = pd.Series([_YEAR_LAST.sub(reorder, text) for text in texts], dtype=object)
     elapsed = np.full(len(texts), np.nan)
     for form in ("ISO8601", "%Y-%m-%d %I:%M %p", "%Y-%m-%d %I:%M:%S %p", "mixed"):
-        unread = np.isnan(elapsed)
+        if not (unread := np.isnan(elapsed)).any():
+            break
         if form == "mixed":  # Slow, and free with the order: only for month names.
             unread &= spelled.str.contains("[A-Za-z]{3}").to_numpy(bool)
         moments = pd.to_datetime(spelled[unread], format=form, errors="coerce", utc=True)

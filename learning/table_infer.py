@@ -10,20 +10,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dppfl.learning.table_cells import (
-    Cells,
-    category_key,
-    days,
-    is_date,
-    is_number,
-    numbers,
-    unit_of,
-)
-from dppfl.learning.table_file import Table, fold
+from dppfl.learning.table_cells import Cells, days, numbers
+from dppfl.learning.table_file import Table
 from dppfl.learning.table_schema import FEWEST_SPARE, Category, Classes, Date, Quantity, Schema
+from dppfl.learning.table_text import category_key, fold, is_date, is_number, unit_of
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_METADATA_CHARACTERS
-from dppfl.schemas.table_settings import TableSettings
+from dppfl.schemas.table_settings import USUAL_HIDDEN, TableSettings
 
 MIN_PUBLISHED_ROWS = 5  # No category or statistic is published that rests on fewer rows.
 MAX_LISTED_VALUES = 200
@@ -63,10 +56,19 @@ def refuse_misspelt_classes(table: Table, label: str, settings: TableSettings) -
             and (close := get_close_matches(key, common, 1, 0.8))
         ):
             raise InputError(
-                f"{table.layout.path}: the label {label!r} is {spellings[key]!r} in only one row. "
+                f"{table.file.path}: the label {label!r} is {spellings[key]!r} in only one row. "
                 f"Correct it if it means {spellings[close[0]]!r}, or else list all the classes "
                 "in table.classes."
             )
+
+
+def has_codes_like_na(cells: Cells) -> bool:
+    """Beside EU and AS, NA may well be North America."""
+    return (
+        bool(cells.texts)
+        and all(re.fullmatch("[A-Z]{2,5}", text) for text in cells.texts)
+        and any(len(text) == 2 and text != "NO" for text in cells.texts)
+    )
 
 
 def row_counters(table: Table) -> set[str]:
@@ -75,8 +77,9 @@ def row_counters(table: Table) -> set[str]:
         name
         for name in table.names
         if str(table[name].iloc[0]) in ("0", "1", "0.0", "1.0")
-        and len(table) >= 10
-        and (pd.to_numeric(table[name], errors="coerce").diff().iloc[1:] == 1).all()
+        and len(counts := pd.to_numeric(table[name], errors="coerce").dropna()) >= 10
+        and len(counts) > 0.8 * len(table)  # Notes at the foot have no number.
+        and (counts.diff().iloc[1:] == 1).all()
     }
 
 
@@ -105,14 +108,14 @@ def infer_schema(
                 columns.append(column)
     if not columns:
         reasons = "".join(f" {name!r} is left out: {why}." for name, why in left_out.items())
-        raise InputError(f"{validation.layout.path} has no column to learn from.{reasons}")
+        raise InputError(f"{validation.file.path} has no column to learn from.{reasons}")
     schema = Schema(
         label=(_classes if classification else _target)(validation, label, settings),
         quantities=tuple(column for column in columns if isinstance(column, Quantity)),
         categories=tuple(column for column in columns if isinstance(column, Category)),
         missing=tuple(map(str, settings.missing)),
-        case_sensitive=settings.case_sensitive,
-        hidden=settings.hidden if settings.model == "mlp" else 0,
+        case_sensitive=bool(settings.case_sensitive),
+        hidden=0 if settings.model == "linear" else settings.hidden or USUAL_HIDDEN,
     )
     if len(schema.to_text()) > MAX_METADATA_CHARACTERS:
         raise InputError("The table's schema is too large. Leave columns out with table.ignore.")
@@ -147,7 +150,10 @@ def _column(
     if chosen != "categorical" and table[name].dtype.kind not in "iuf" and kind != "date":
         unit = _common_unit(Cells.of(table, name, quantity=True), chosen=bool(chosen))
     if kind == "category" and not unit:
-        return _category(Cells.of(table, name), settings, chosen=bool(chosen))
+        cells = Cells.of(table, name)
+        if has_codes_like_na(cells):
+            cells = Cells.of(table, name, real=["NA"])
+        return _category(cells, settings, chosen=bool(chosen))
 
     values = days(table, name) if kind == "date" else numbers(table, name, unit)
     if (scaling := _scaling(values)) is None:
@@ -190,7 +196,7 @@ def _count_keys(cells: Cells, settings: TableSettings) -> tuple[Counter[str], di
     counts: Counter[str] = Counter()
     spellings = {}
     for count, text in sorted(zip(cells.counts().tolist(), cells.texts, strict=True)):
-        key = category_key(text, case_sensitive=settings.case_sensitive)
+        key = category_key(text, case_sensitive=bool(settings.case_sensitive))
         counts[key] += count
         spellings[key] = text
     return counts, spellings
@@ -209,10 +215,10 @@ def _category(cells: Cells, settings: TableSettings, *, chosen: bool) -> Categor
 
 def _classes(table: Table, label: str, settings: TableSettings) -> Classes:
     counts, spellings = _count_keys(Cells.of(table, label), settings)
-    where = f"{table.layout.path}: the label {label!r}"
+    where = f"{table.file.path}: the label {label!r}"
     if settings.classes:
         spellings = {
-            category_key(str(value), case_sensitive=settings.case_sensitive): str(value)
+            category_key(str(value), case_sensitive=bool(settings.case_sensitive)): str(value)
             for value in settings.classes
         }
     elif len(counts) >= 20 and len(counts) > 0.8 * counts.total():
@@ -230,13 +236,11 @@ def _classes(table: Table, label: str, settings: TableSettings) -> Classes:
 
 
 def _target(table: Table, label: str, settings: TableSettings) -> Quantity:
-    if settings.classes:
-        raise InputError('table.classes cannot go with table.kind = "regression".')
     values = numbers(table, label)
     scaling = _scaling(values)
     if scaling is None or np.nanmin(values) == np.nanmax(values):
         raise InputError(
-            f"{table.layout.path}: the label {label!r} needs at least {MIN_PUBLISHED_ROWS} values "
+            f"{table.file.path}: the label {label!r} needs at least {MIN_PUBLISHED_ROWS} values "
             "in the validation rows, and they must not all be the same."
         )
     return Quantity(label, *scaling)

@@ -51,13 +51,15 @@ def predict(schema: Schema, weights: Weights, rows: Rows) -> Matrix:
     return np.concatenate([_forward(schema, weights, _inputs(schema, b))[0] for b in blocks])
 
 
-def score(schema: Schema, weights: Weights, rows: Rows) -> float:
-    """Accuracy, or for regression R², with 0 for anything worse than guessing the mean."""
+def score(schema: Schema, weights: Weights, rows: Rows) -> float | None:
+    """Accuracy, or for regression R², which rows that all have the same label do not have."""
     predictions = predict(schema, weights, rows)
     if isinstance(schema.label, Classes):
         return float((predictions.argmax(axis=1) == rows.targets).mean())
+    if not np.ptp(rows.targets):
+        return None
     error = np.square(predictions[:, 0] - rows.targets).mean(dtype=np.float64)
-    return max(0.0, float(1 - error / (rows.targets.var(dtype=np.float64) or 1.0)))
+    return float(1 - error / rows.targets.var(dtype=np.float64))
 
 
 def gradients(schema: Schema, weights: Weights, rows: Rows) -> Weights:

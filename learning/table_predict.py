@@ -1,6 +1,5 @@
 """Apply a trained table model to new rows."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -11,10 +10,12 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from dppfl.learning import table_model
-from dppfl.learning.table_cells import is_number
-from dppfl.learning.table_file import Table, fold, read_table
-from dppfl.learning.table_schema import Classes, Schema
+from dppfl.learning.table_file import Table, read_table
+from dppfl.learning.table_schema import Classes, Rows, Schema
+from dppfl.learning.table_text import fold, is_number
+from dppfl.learning.table_totals import FEWEST_TERMS, SUMS, not_data, summary_rows
 from dppfl.schemas.errors import InputError
+from dppfl.schemas.scores import score_value
 from dppfl.schemas.table_settings import TableSettings
 from dppfl.schemas.task import Weights
 
@@ -51,7 +52,7 @@ def predict_file(model: Path, rows_file: Path, settings: TableSettings) -> Predi
     schema, weights = load_model(model)
     label = schema.label
     table = read_table(
-        rows_file, schema.reading(settings), expected=schema.features, label=label.name
+        settings.file(rows_file), schema.reading(settings), label.name, schema.features
     )
     rows = schema.encode(table, labelled=False)
     outputs = table_model.predict(schema, weights, rows).astype(np.float64)
@@ -67,40 +68,55 @@ def predict_file(model: Path, rows_file: Path, settings: TableSettings) -> Predi
     while any(fold(name) in table.places for name in columns):
         columns = {f"new_{name}": values for name, values in columns.items()}
 
-    score = None
-    with suppress(InputError):  # New rows need no label, nor one that the model knows.
+    doubts = schema.doubts(rows)
+    for position, what in sorted(summary_rows(table).items()):
+        if what == SUMS and len(table) > FEWEST_TERMS:
+            raise not_data(table, position, what)
+        row = table.frame.index[position]
+        doubts.append(
+            f"row {row} holds {what}, and has a prediction too.{table.footer_advice(row)}"
+        )
+    score = _score(schema, weights, rows, table) if label.name in table else None
+    return Predictions(table, columns, doubts, score)
+
+
+def _score(schema: Schema, weights: Weights, rows: Rows, table: Table) -> str | None:
+    try:
         rows = schema.with_targets(rows, table)
-        if known := rows[~np.isnan(rows.targets)]:
-            measure = "Accuracy" if isinstance(label, Classes) else "R²"
-            value = f"{table_model.score(schema, weights, known):.4f}"
-            score = f"{measure} on the {len(known):,} rows that have a label: {value}"
-    return Predictions(table, columns, schema.doubts(rows), score)
+    except InputError as error:  # New rows need no label that the model knows.
+        return f"No {schema.score_name}: {error}"
+    if not (known := rows[~np.isnan(rows.targets)]):
+        return None
+    name, value = schema.score_name, table_model.score(schema, weights, known)
+    shown = "none, since the label never varies" if value is None else score_value(name, value)
+    return f"{name.capitalize()} on the {len(known):,} rows that have a label: {shown}"
 
 
 def write_csv(predictions: Predictions, output: TextIO) -> None:
     """Write the rows as they were written, with the same separator, and the new columns."""
-    layout = predictions.table.layout
-    width = max(predictions.table.places.values()) + 1
-    added = pd.DataFrame(predictions.columns, index=predictions.table.frame.index)
+    table, separator = predictions.table, predictions.table.header.separator
+    width = table.header.width
+    added = pd.DataFrame(predictions.columns)
     added.isetitem(0, _as_text(added.iloc[:, 0].to_numpy()))
-    header = _as_text(np.array([*layout.header[:width], *added.columns], dtype=object))
+    header = _as_text(np.array([*table.header.cells[:width], *added.columns], dtype=object))
     options: dict[str, Any] = {
-        "sep": layout.separator,
-        "decimal": layout.decimal or ("," if layout.separator == ";" else "."),
+        "sep": separator,
+        "decimal": table.decimal or ("," if separator == ";" else "."),
         "header": False,
         "index": False,
         "lineterminator": "\r\n",  # With "\n", a lone "\r" in a cell would not be quoted.
     }
     pd.DataFrame([header]).to_csv(output, **options)
-    for chunk in layout.chunks():
-        if chunk.empty:
-            continue
-        new = added.loc[chunk.index[0] : chunk.index[-1]]
-        kept = chunk.loc[new.index]
-        for place in range(width):
-            if predictions.table.frame[place].dtype.kind not in "iuf":
-                kept[place] = _as_text(kept[place].to_numpy())
-        pd.concat([kept.iloc[:, :width], new], axis=1).to_csv(output, **options)
+    risky = [place for place in range(width) if _may_hold_formulas(table.frame[place])]
+    for chunk in table.as_written():
+        for place in risky:
+            chunk[place] = _as_text(chunk[place].to_numpy())
+        pd.concat([chunk, added.loc[chunk.index]], axis=1).to_csv(output, **options)
+
+
+def _may_hold_formulas(column: "pd.Series[Any]") -> bool:
+    is_text = column.dtype.kind not in "iuf"
+    return is_text and any(cell[:1] in _STARTS_FORMULA for cell in column.unique())
 
 
 def _as_text(cells: NDArray[Any]) -> NDArray[Any]:

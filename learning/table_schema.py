@@ -10,9 +10,11 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from dppfl.learning.table_cells import Cells, category_key, days, numbers
-from dppfl.learning.table_file import Table, quoted
+from dppfl.learning.table_cells import Cells, days, numbers
+from dppfl.learning.table_file import Table
+from dppfl.learning.table_text import category_key, quoted
 from dppfl.schemas.errors import InputError
+from dppfl.schemas.scores import ACCURACY
 from dppfl.schemas.table_settings import TableSettings
 
 FORMAT = "dppfl-table"
@@ -54,7 +56,7 @@ class Category(Struct, frozen=True, tag="category", tag_field="kind"):
         return 1 + len(self.values) + self.spare
 
     def read(self, table: Table, *, case_sensitive: bool) -> NDArray[np.int32]:
-        cells = Cells.of(table, self.name)
+        cells = Cells.of(table, self.name, real=self.values)
         listed = {value: slot for slot, value in enumerate(self.values, 1)}
         keys = (category_key(text, case_sensitive=case_sensitive) for text in cells.texts)
         first_spare = 1 + len(listed)
@@ -67,7 +69,7 @@ class Classes(Struct, frozen=True, tag="classes", tag_field="kind"):
     values: Annotated[tuple[str, ...], Meta(min_length=2)]
 
     def read(self, table: Table, *, case_sensitive: bool) -> NDArray[np.float64]:
-        cells = Cells.of(table, self.name)
+        cells = Cells.of(table, self.name, real=self.values)
         known = {
             category_key(value, case_sensitive=case_sensitive): index
             for index, value in enumerate(self.values)
@@ -147,6 +149,10 @@ class Schema(Struct, frozen=True, kw_only=True):
     @property
     def outputs(self) -> int:
         return len(self.label.values) if isinstance(self.label, Classes) else 1
+
+    @property
+    def score_name(self) -> str:
+        return ACCURACY if isinstance(self.label, Classes) else "R²"
 
     def reading(self, local: TableSettings) -> TableSettings:
         """A site's way of reading files, with the federation's codes for missing values."""

@@ -1,5 +1,6 @@
 """The task behind `--csv FILE --label COLUMN`."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,17 +10,25 @@ from numpy.typing import NDArray
 
 from dppfl.learning import table_model
 from dppfl.learning.splits import iid_split
-from dppfl.learning.table_cells import Cells, category_key, numbers
-from dppfl.learning.table_file import Table, fold, quoted, read_table
+from dppfl.learning.table_cells import Cells, numbers
+from dppfl.learning.table_choices import (
+    refuse_idle_settings,
+    refuse_other_schema,
+    refuse_settings_without_file,
+)
+from dppfl.learning.table_file import Table, read_table
 from dppfl.learning.table_infer import (
+    has_codes_like_na,
     infer_schema,
     is_classification,
     refuse_misspelt_classes,
     row_counters,
 )
 from dppfl.learning.table_schema import Classes, Rows, Schema
+from dppfl.learning.table_text import MISSING, category_key, fold, quoted
+from dppfl.learning.table_totals import not_data, note_rows, summary_rows
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.table_settings import TableSettings
+from dppfl.schemas.table_settings import USUAL_VALIDATION_FRACTION, TableSettings
 from dppfl.schemas.task import Context, Weights
 from dppfl.schemas.task_settings import TaskSettings
 
@@ -31,7 +40,7 @@ log = structlog.get_logger()
 @dataclass(frozen=True, kw_only=True)
 class TableTask:
     schema: Schema
-    settings: TableSettings
+    options: TableSettings
     seed: int
     client_rows: Mapping[int, Rows]
     validation: Rows | None
@@ -43,7 +52,7 @@ class TableTask:
 
     def train(self, weights: Weights, context: Context, /) -> Weights:
         rows = self.client_rows[context.client]
-        return table_model.train(self.schema, weights, rows, self.settings, context)
+        return table_model.train(self.schema, weights, rows, self.options, context)
 
     def evaluate(self, weights: Weights, /) -> float | None:
         return self._score(weights, self.validation)
@@ -53,6 +62,18 @@ class TableTask:
 
     def samples(self, client: int, /) -> int:
         return len(self.client_rows[client])
+
+    def score_name(self) -> str:
+        return self.schema.score_name
+
+    def settings(self) -> dict[str, str]:
+        """The run's own settings name the files. These show a change in what the files hold."""
+        parts: dict[str, Sequence[Rows | None]] = {
+            "training rows": list(self.client_rows.values()),
+            "validation rows": [self.validation],
+            "holdout rows": [self.holdout if self.options.holdout else None],
+        }
+        return {name: _fingerprint(list(filter(None, rows))) for name, rows in parts.items()}
 
     def metadata(self) -> str:
         return self.schema.to_text()
@@ -87,58 +108,73 @@ def load_table_task(
         raise InputError("This client has no table. Set `csv` to its own file.")
     options = schema.reading(settings.table) if schema else settings.table
     label = _label(settings.label, schema)
-    expected = [label, *(schema.features if schema else ())]
-    paths = (settings.csv, options.validation, options.holdout if client is None else None)
+    if client is None:
+        refuse_settings_without_file(settings.table, has_csv=settings.csv is not None)
+        if schema is None or settings.csv is not None:
+            refuse_idle_settings(settings.table)
+    features = schema.features if schema else []
+    paths = {
+        "": settings.csv,
+        "validation_": options.validation,
+        "holdout_": options.holdout if client is None else None,
+    }
     tables = [
-        None if path is None else read_table(path, options, expected=expected, label=label)
-        for path in paths
+        None if path is None else read_table(options.file(path, prefix), options, label, features)
+        for prefix, path in paths.items()
     ]
     for table in filter(None, tables):
-        table.require(expected, "the federation's schema")
+        table.require([label, *features], "the federation's schema")
 
-    counters: set[str] = set()
+    source = tables[1] or tables[0]
+    classes: Sequence[object] | None  # Those known so far. None for a quantity.
     if schema:
-        classification = isinstance(schema.label, Classes)
-    elif source := tables[1] or tables[0]:
-        counters = row_counters(source)
-        if classification := is_classification(source, label, options):
-            refuse_misspelt_classes(source, label, options)
+        classes = schema.label.values if isinstance(schema.label, Classes) else None
+    elif source:
+        classes = options.classes if is_classification(source, label, options) else None
     else:
         raise InputError(
             "`label` needs a table: `csv` for a trial, or table.validation for a deployment."
         )
-    notes: list[str] = []
-    training, validation, holdout = (
-        None if table is None else _labelled(table, label, classification, notes)
-        for table in tables
-    )
+    labelled = [table and _labelled(table, label, classes, ask=not schema) for table in tables]
+    notes = [line for table in labelled if table for line in table.losses()]
+    training, validation, holdout = labelled
 
     random = np.random.default_rng(seed)
     if client is None and training and not validation:
-        aside = _set_aside(training, label, classification, options, random)
+        share = options.validation_fraction or USUAL_VALIDATION_FRACTION
+        if options.validation_fraction and share * len(training) > MAX_SET_ASIDE_ROWS:
+            notes.append(f"validation_fraction is held to about {MAX_SET_ASIDE_ROWS:,} rows")
+        aside = _set_aside(training, label, classes, share, random)
         training, validation = training.take(~aside), training.take(aside)
         holdout = holdout or validation  # A trial's clients are this module, and only ask a score.
     if schema is None:
-        assert validation is not None
+        assert source is not None and validation is not None
+        if classes is not None:
+            refuse_misspelt_classes(source, label, options)
+        counters = row_counters(source)
         schema, left_out = infer_schema(
-            validation, label, options, classification=classification, counters=counters
+            validation, label, options, classification=classes is not None, counters=counters
         )
-        notes += _left_out_notes(left_out)
+    else:
+        refuse_other_schema(settings.table, schema, list(filter(None, tables)), validation)
+        left_out = {}
+    notes += _left_out_notes(left_out, schema, options, training or validation)
 
     client_rows = {}
     if training is not None and client is not None:
         client_rows[client] = schema.encode(training)
         for doubt in schema.doubts(client_rows[client]):
-            log.warning(f"{training.layout.path}: {doubt}")
+            log.warning(f"{training.file.path}: {doubt}")
     elif training is not None:
         client_rows = _shared_out(training, schema, clients, random)
+    scored = schema.encode(validation) if validation else None
     return TableTask(
         schema=schema,
-        settings=options,
+        options=options,
         seed=seed,
         client_rows=client_rows,
-        validation=schema.encode(validation) if validation else None,
-        holdout=schema.encode(holdout) if holdout else None,
+        validation=scored,
+        holdout=scored if holdout is validation else schema.encode(holdout) if holdout else None,
         notes=notes,
     )
 
@@ -153,33 +189,45 @@ def _label(named: str | None, schema: Schema | None) -> str:
     return schema.label.name
 
 
-def _labelled(table: Table, label: str, classification: bool, notes: list[str]) -> Table:
-    if classification:
-        present = Cells.of(table, label).codes >= 0
-    else:
+def _labelled(table: Table, label: str, classes: Sequence[object] | None, *, ask: bool) -> Table:
+    """The rows that have a label. With `ask`, the classes are still open."""
+    reason = "no label"
+    if classes is None:
         present = ~np.isnan(numbers(table, label))
+    else:
+        cells = Cells.of(table, label, real=classes)
+        present = cells.codes >= 0
+        if words := Cells.of(table.take(~present), label, real=MISSING).texts:
+            reason += f": {quoted(words, limit=3)} means missing unless table.classes lists it"
+        if "NA" in words and ask and not classes and has_codes_like_na(cells):
+            raise table.bad_cell(
+                label,
+                int((table[label].str.strip() == "NA").argmax()),
+                "can be a class or mean missing. List all the classes in table.classes, or add "
+                "it to table.missing.",
+            )
     if not present.any():
-        raise InputError(f"{table.layout.path} has no row with a value for the label {label!r}.")
-    if present.all():
-        return table
-    notes.append(f"left out {(~present).sum():,} of {len(table):,} rows (no label)")
-    return table.take(present)
+        raise InputError(f"{table.file.path} has no row with a value for the label {label!r}.")
+    for position, what in sorted((summary_rows(table) | note_rows(table, label)).items()):
+        if present[position]:
+            raise not_data(table, position, what)
+    return table if present.all() else table.without(~present, reason)
 
 
 def _set_aside(
     table: Table,
     label: str,
-    classification: bool,
-    settings: TableSettings,
+    classes: Sequence[object] | None,
+    share: float,
     random: np.random.Generator,
 ) -> NDArray[np.bool_]:
     """Choose validation rows: the same share of each class, and at least one."""
     strata = np.zeros(len(table), np.intp)
-    if classification:
-        cells = Cells.of(table, label)
-        keys = [category_key(text, case_sensitive=settings.case_sensitive) for text in cells.texts]
+    if classes is not None:
+        cells, exact = Cells.of(table, label, real=classes), bool(table.settings.case_sensitive)
+        keys = [category_key(text, case_sensitive=exact) for text in cells.texts]
         strata = np.unique(keys, return_inverse=True)[1][cells.codes]
-    share = min(settings.validation_fraction, MAX_SET_ASIDE_ROWS / len(table))
+    share = min(share, MAX_SET_ASIDE_ROWS / len(table))
     sizes = np.bincount(strata)
     order = np.lexsort((random.random(len(table)), strata))
     rank = np.empty(len(table), np.intp)
@@ -192,14 +240,36 @@ def _shared_out(
 ) -> dict[int, Rows]:
     if len(table) < clients:
         raise InputError(
-            f"{table.layout.path} has {len(table)} rows to train on, too few for {clients} clients."
+            f"{table.file.path} has {len(table)} rows to train on, too few for {clients} clients."
         )
     rows = schema.encode(table)
     return {index: rows[part] for index, part in enumerate(iid_split(len(rows), clients, random))}
 
 
-def _left_out_notes(reasons: Mapping[str, str]) -> list[str]:
+def _left_out_notes(
+    reasons: Mapping[str, str], schema: Schema, settings: TableSettings, table: Table | None
+) -> list[str]:
+    """The columns that the model does not read, but for those that the user chose."""
+    if table is not None:
+        known = set(map(fold, [schema.label.name, *schema.features, *settings.ignore, *reasons]))
+        others = [name for name in table.names if fold(name) not in known]
+        unnamed = [
+            f"column {at + 1}" for at in range(table.header.width) if not table.header.cells[at]
+        ]
+        reasons = (
+            dict.fromkeys(others, "not in the schema")
+            | dict.fromkeys(unnamed, "no name")
+            | {**reasons}
+        )
     return [
         f"left out {quoted([name for name in reasons if reasons[name] == reason])} ({reason})"
         for reason in sorted(set(reasons.values()))
     ]
+
+
+def _fingerprint(parts: Sequence[Rows]) -> str:
+    digest = hashlib.sha256()
+    for rows in parts:
+        for array in (rows.quantities, rows.slots, rows.targets):
+            digest.update(np.nan_to_num(array, nan=np.inf).tobytes())  # NaN has many spellings.
+    return f"{sum(map(len, parts)):,} rows with the digest {digest.hexdigest()[:16]}"

@@ -1,26 +1,61 @@
 """The [table] section: how a CSV file is read, and the model that is trained on it."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 from dppfl.schemas.paths import PathSetting
 
 _Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+_CountOrZero = Annotated[int, Meta(ge=0, le=1_000_000)]
+
+USUAL_HIDDEN = 64
+USUAL_VALIDATION_FRACTION = 0.2
+_DEFAULTS = {
+    "validation_fraction": USUAL_VALIDATION_FRACTION,
+    "encoding": "utf-8",
+    "case_sensitive": False,
+    "model": "mlp",
+    "hidden": USUAL_HIDDEN,
+}
+
+
+class TableFile(Struct, frozen=True):
+    """A file, with the settings that are about it alone."""
+
+    path: Path
+    header_row: int | None = None
+    footer_rows: int | None = None
+    prefix: str = ""
+
+    def setting(self, name: str) -> str:
+        return f"table.{self.prefix}{name}"
 
 
 class TableSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     # Rows that no client trains on. A trial that names no file sets rows of `csv` aside.
     validation: PathSetting | None = None
     holdout: PathSetting | None = None
-    validation_fraction: Annotated[float, Meta(gt=0, le=0.5)] = 0.2
+    validation_fraction: Annotated[float, Meta(gt=0, le=0.5)] | None = None
 
     # How this site's files are written. What is left unset is read off each file.
-    encoding: str = "utf-8"
+    encoding: str | None = None
     separator: Annotated[str, Meta(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
     missing: tuple[str | int | float, ...] = ()
+    repeated_header: Literal["skip", "keep"] | None = None
+    multiline_cells: bool = False
+
+    # Each file has its own, since another file's would cost it rows.
+    header_row: _Count | None = None
+    footer_rows: _CountOrZero | None = None
+    validation_header_row: _Count | None = None
+    validation_footer_rows: _CountOrZero | None = None
+    holdout_header_row: _Count | None = None
+    holdout_footer_rows: _CountOrZero | None = None
 
     # The schema. A deployment fixes it at `dppfl init`, and sites take it from the ledger.
     kind: Literal["classification", "regression"] | None = None
@@ -28,12 +63,27 @@ class TableSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
-    case_sensitive: bool = False
-    model: Literal["mlp", "linear"] = "mlp"
-    hidden: Annotated[int, Meta(ge=1, le=4096)] = 64
+    case_sensitive: bool | None = None
+    model: Literal["mlp", "linear"] | None = None
+    hidden: Annotated[int, Meta(ge=1, le=4096)] | None = None
 
     # Local training. What is left unset follows from the number of a client's rows.
     epochs: _Count | None = None
     batch_size: _Count | None = None
     learning_rate: Annotated[float, Meta(gt=0, le=100)] = 0.1
     weight_decay: Annotated[float, Meta(ge=0, le=1)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.separator in ('"', "\r", "\n", "\0"):
+            raise ValueError(f"`separator` cannot be {self.separator!r}")
+        # A run.toml from the first release spells out all of these, chosen and used or not.
+        if all(getattr(self, name) is not None for name in _DEFAULTS):
+            idle = {"hidden": self.model == "linear", "validation_fraction": self.validation}
+            for name, default in _DEFAULTS.items():
+                if getattr(self, name) == default or idle.get(name):
+                    force_setattr(self, name, None)
+
+    def file(self, path: str | Path, prefix: str = "") -> TableFile:
+        """`prefix` is "validation_" or "holdout_" for those files."""
+        rows = getattr(self, f"{prefix}header_row"), getattr(self, f"{prefix}footer_rows")
+        return TableFile(Path(path), *rows, prefix)

@@ -41,6 +41,12 @@ def contents(tmp_path, text, **table):
 
 SWAP_MARKS = str.maketrans(",.", ".,")
 SAME = {
+    "NUL padding": TEXT.replace("Oslo", "Oslo\0\0") + "\0" * 40,
+    "end-of-file mark": TEXT + "\x1a",
+    "rows alone trail a separator": HEADER + "\n" + BODY.replace("\n", ",\n"),
+    "a title as wide as the header": "a,b,c,d,e,f,g,h\n" + TEXT,
+    "a padded note, and a row counter": written(FRAME.assign(n=range(700))) + "A note,,,,,,,,\n",
+    "a cell of two lines": TEXT.replace("New York, NY", "New York,\nNY"),
     "byte-order mark and CRLF": "\ufeff" + TEXT.replace("\n", "\r\n"),
     "old Mac line ends": TEXT.replace("\n", "\r"),
     "semicolons": written(sep=";"),
@@ -106,6 +112,13 @@ REFUSED = {
     "row 702: there are more cells": TEXT + "1," + LINES[1],
     "row 702: the header has 8 cells, and this row only 3": TEXT + "000001,44,7",
     "row 702: a quote is never closed": TEXT + '1,"2\n',
+    "row 9, column 'age': '4 5' is not": with_cell("age", 9, "4\x005"),
+    "row 702: there are more cells than": TEXT + "1,50,70,1,5,Oslo,no,2023-01-01,\n",
+    "row 3: the header has 8 cells": "".join([*LINES[:2], "# checked\n", *LINES[2:]]),
+    "row 3: a quote is not closed on its line": "".join([*LINES[:2], '"', *LINES[2:]]),
+    "makes one row of 3 lines": 'x,y,outcome\n1,a,ill\n2,",ill\n3,b,well\n4,",well\n5,c,well\n',
+    "row 1 and the row under it can both": "outcome,b,c,d,e,f,g,h\n" + TEXT,
+    "row 1 above it fits the table too": "".join([LINES[1], LINES[0], *LINES[2:]]),
     "set table.encoding": TEXT.encode("cp1252"),
     'Save it as "CSV UTF-8"': TEXT.encode("utf-16"),
 }
@@ -135,7 +148,8 @@ def test_a_setting_reads_what_defaults_do_not(tmp_path, text, table):
 def column(tmp_path, read, cells, **table):
     path = tmp_path / "column.csv"
     path.write_text("".join(f"{cell};y\n" for cell in ["x", *cells]), encoding="utf-8")
-    table = table_file.read_table(path, TableSettings(**table), expected=["y"], label="y")
+    settings = TableSettings(**table)
+    table = table_file.read_table(settings.file(path), settings, "y", ["x"])
     return read(table, "x").tolist()
 
 

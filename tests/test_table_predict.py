@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 from safetensors.numpy import save_file
+from sklearn.metrics import r2_score
 from table_fixtures import clinic, load, plain_average, save
 
 from dppfl.commands.predict import command
@@ -61,7 +62,81 @@ def test_one_row_gets_the_same_answer_as_among_many(run, tmp_path):
         float(output(many)["probability_ill"][row]), abs=2e-6
     )
     accuracy = (output(many)["prediction"] == new["outcome"]).mean()
-    assert f"Accuracy on the 200 rows that have a label: {accuracy:.4f}" in many.stderr
+    assert f"Accuracy on the 200 rows that have a label: {accuracy:.2%}" in many.stderr
+
+
+GRADES = pd.DataFrame(
+    {"grade": np.tile(["Good", "Poor", "Average"], 70), "score": np.arange(210) * 37 % 100}
+).assign(outcome=lambda frame: np.where(frame["score"] > 50, "ill", "well"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "grade,score\nGood,30\nPoor,70\nAverage,55\n",
+        "grade,score\nGood,30\nSum,70\nTotal,100\n",
+        "grade,score\nGood,30\nPoor,70\nMean,50\n",
+        "grade,score\nGood,30\ngrade,70\nGrade,\n",
+        "grade,score\n# 1,30\nNA,NA\nNone,?\n",
+        "grade,score,a,b\nGood,30,x,y\n,70,,\nSource: the ward's register,,,\n",
+        "score,grade\nNA,\n?,\n1,Good\n",
+        ",grade\n0,grade\n1,Good\n2,Total\n",
+        "grade\nGood\ngrade\nTotal\n",
+        'grade\nGood\n""\nSee the note below\n',
+        "score\n1\nNA\n1\n",
+    ],
+)
+def test_each_row_that_fits_gets_a_prediction(tmp_path, text):
+    given = as_text(io.StringIO(text))
+    trained(tmp_path, GRADES.filter([*given, "outcome"]))
+    (tmp_path / "new.csv").write_text(text)
+    result = predict(tmp_path, tmp_path / "new.csv")
+    assert len(given) == 3
+    assert output(result).iloc[:, :-3].equals(given)
+    assert "left out" not in result.stderr
+
+
+def test_options_settle_what_is_unclear_and_what_is_left_out_is_counted(tmp_path):
+    trained(tmp_path, GRADES)
+    file = tmp_path / "new.csv"
+    file.write_text("Ward,3\ngrade,score\nGood,30\n\ngrade,score\nPoor,70\nTotal,100\nBy hand\n")
+    with pytest.raises(InputError, match=r"row 1 above it fits .* set --header-row 2\."):
+        predict(tmp_path, file)
+    with pytest.raises(InputError, match=r"row 8: .* set --footer-rows 1\."):
+        predict(tmp_path, file, "--header-row", 2)
+    result = predict(tmp_path, file, "--header-row", 2, "--footer-rows", 1)
+    assert "row 7 holds the sums of other rows" in result.stderr
+    assert "set --footer-rows 2." in result.stderr
+    result = predict(tmp_path, file, "--header-row", 2, "--footer-rows", 2)
+    assert output(result)["grade"].tolist() == ["Good", "Poor"]
+    assert result.stderr == (
+        f"{file}: left out 1 of 7 rows (above the header), 1 of 7 rows (empty), "
+        "1 of 7 rows (the header again), 2 of 7 rows (footer)\n"
+    )
+
+
+def test_evident_totals_get_no_prediction(run, tmp_path):
+    new = clinic(rows=20)
+    file = save(pd.concat([new, new[["age", "cost"]].sum().to_frame().T]), tmp_path / "new.csv")
+    with pytest.raises(InputError, match=r"row 22 holds the sums .* set --footer-rows 1\."):
+        predict(run, file)
+    assert len(output(predict(run, file, "--footer-rows", 1))) == 20
+    assert len(output(predict(run, file, "--footer-rows", 0))) == 21
+
+
+def test_a_score_is_given_as_it_is_or_the_reason_why_not(run, tmp_path):
+    trained(tmp_path, GRADES.assign(dose=GRADES["score"] + 0.5), "dose")
+    new = save(GRADES.assign(dose=99.5 - GRADES["score"]), tmp_path / "new.csv")
+    result = predict(tmp_path, new)
+    rows = pd.read_csv(io.StringIO(result.stdout))
+    words, value = result.stderr.split(": ")
+    assert words == "R² on the 210 rows that have a label"
+    assert float(value) == pytest.approx(r2_score(rows["dose"], rows["prediction"]), abs=1e-3)
+    assert float(value) < -2
+    assert "never varies" in predict(tmp_path, save(GRADES.assign(dose=3), new)).stderr
+    unknown = predict(run, save(clinic().assign(outcome="sick"), new))
+    assert "No accuracy: " in unknown.stderr
+    assert len(output(unknown)) == 200
 
 
 def test_a_quantity_comes_back_in_its_own_unit_and_the_files_format(tmp_path):
