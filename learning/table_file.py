@@ -126,7 +126,20 @@ def read_table(
             codes, texts = pd.factorize(frame[place].to_numpy())
             frame[place] = pd.Categorical.from_codes(codes, pd.Index(texts, dtype=object))
     frame.index = pd.Index(rows)
+    _refuse_reordered_header(file, header, frame, list(places.values()))
     return Table(file, settings, header, decimal, places, frame, text, end, left_out)
+
+
+def _refuse_reordered_header(
+    file: TableFile, header: Header, frame: pd.DataFrame, places: list[int]
+) -> None:
+    names = [header.cells[place] for place in places]
+    for row, cells in frame[frame[places[0]].isin(names)][places].iterrows():
+        if list(cells) != names and set(cells) == set(names):
+            raise InputError(
+                f"{file.path}, row {row} is a header with the columns in another order. Put the "
+                f"columns under it in the order of row {header.row}."
+            )
 
 
 def _lines(file: TableFile, encoding: str) -> list[str]:

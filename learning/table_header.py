@@ -75,10 +75,12 @@ class Header:
         values = [parse_number(fold(cell).replace(",", "."), ".") for cell in self.cells]
         numbers = [value for value in values if value is not None]
         steps = {second - first for first, second in pairwise(numbers)}
-        if steps == {1} and len(numbers) > 2 and (numbers[0] == 0 or numbers[0] >= 1900):
+        label_is_word = fold(label) in words.values()
+        if steps == {1} and (numbers[0] == 0 or numbers[0] >= 1900):
+            return len(numbers) == 2 and not label_is_word
+        if label_is_word and len(numbers) >= 5 and min(steps) * max(steps) > 0:
             return False
-        in_order = all(step > 0 for step in steps) or all(step < 0 for step in steps)
-        return not (in_order and fold(label) in words.values()) and bool(self.numeric)
+        return bool(numbers or self.numeric)
 
 
 class _Rank(NamedTuple):

@@ -50,8 +50,8 @@ def data_rows(
     if footer is None:
         # Lone cells under the last empty row are notes: they cannot be rows of this table.
         gap = max((index for index in empty if index < end), default=end)
-        notes = keep[gap:end]
-        footer = end - gap if header.width > 1 and (widths[gap:end][notes] == 1).all() else 0
+        are_notes = header.width > 1 and (widths[gap:end][keep[gap:end]] == 1).all()
+        footer = end - gap if are_notes and end - gap <= MAX_FOOTER_ROWS else 0
     left_out = {
         "above the header": header.row - 1,
         "empty": len(empty),

@@ -119,6 +119,7 @@ REFUSED = {
     "makes one row of 3 lines": 'x,y,outcome\n1,a,ill\n2,",ill\n3,b,well\n4,",well\n5,c,well\n',
     "row 1 and the row under it can both": "outcome,b,c,d,e,f,g,h\n" + TEXT,
     "row 1 above it fits the table too": "".join([LINES[1], LINES[0], *LINES[2:]]),
+    "row 702 is a header with the columns in another": TEXT + written(FRAME.iloc[:, ::-1]),
     "set table.encoding": TEXT.encode("cp1252"),
     'Save it as "CSV UTF-8"': TEXT.encode("utf-16"),
 }

@@ -37,6 +37,14 @@ def test_no_cell_of_a_file_without_a_header_passes_for_a_label(tmp_path, frame):
             assert "the header is missing" in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("text", "label"), [("1,2,3\n4,5,6\n7,8,9\n", "9"), ("P1,53,1\nP2,40,0\nP3,61,0\n", "P1")]
+)
+def test_a_value_that_occurs_once_is_no_name_either(tmp_path, text, label):
+    with pytest.raises(InputError, match="the header is missing"):
+        load(written(tmp_path, text), label)
+
+
 @pytest.mark.parametrize("label", ["ill", "Oslo", str(FRAME["age"][5]), "Ward 3", "result"])
 def test_a_label_that_is_no_column_lists_the_columns(tmp_path, label):
     file = written(tmp_path, "Ward 3\n" + FRAME.to_csv(index=False))
@@ -46,7 +54,7 @@ def test_a_label_that_is_no_column_lists_the_columns(tmp_path, label):
 
 @pytest.mark.parametrize(
     "names",
-    [[0, 1, 2, 3], [2019, 2020, 2021, 2022], [400.5, 410, 420.5, "kind"], ["id", 7, 3, "y"]],
+    [[0, 1, 2, 3], [2019, 2020, 2021, 2022], [0, 1, 2, "kind"], ["id", 7, 3, "y"]],
 )
 def test_numbers_can_be_names(tmp_path, names):
     file = save(DIGITS.set_axis(names, axis=1), tmp_path / "t.csv")
