@@ -26,7 +26,8 @@ class Committer(Agent):
     listens_to = (
         Heartbeat, Upload, MaskSum,
         decisions.Open, decisions.Group, decisions.Regroup, decisions.Seal, decisions.Skip,
-        decisions.Abandon, decisions.Amend, decisions.Enrol, decisions.Revoke,
+        decisions.Abandon, decisions.Amend, decisions.Retime, decisions.Stop,
+        decisions.Enrol, decisions.Revoke,
     )  # fmt: skip
 
     def __init__(self, signer: Signer, chain: Chain, task: Task | None) -> None:

@@ -29,6 +29,8 @@ _RULES: dict[type, Callable[[State, Event[Any], Verifier], Writes]] = {
     decisions.Halt: closing_rules.halt,
     decisions.Abandon: closing_rules.abandon,
     decisions.Amend: operator_rules.amend,
+    decisions.Retime: operator_rules.retime,
+    decisions.Stop: operator_rules.stop,
     decisions.Enrol: operator_rules.enrol,
     decisions.Revoke: operator_rules.revoke,
 }

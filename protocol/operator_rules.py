@@ -21,7 +21,7 @@ from dppfl.protocol.state import (
 )
 from dppfl.protocol.statements import Verifier
 from dppfl.schemas import limits
-from dppfl.schemas.decisions import Amend, Enrol, Genesis, Revoke
+from dppfl.schemas.decisions import Amend, Enrol, Genesis, Retime, Revoke, Stop
 from dppfl.schemas.envelope import Event
 from dppfl.schemas.primitives import OPERATOR, Role
 from dppfl.schemas.reasons import Ending, Refusal, RefusedError, require
@@ -146,6 +146,19 @@ def amend(state: State, event: Event[Amend], verifier: Verifier) -> Writes:
         rounds_since_best=0,
     )
     return {"standing": standing}
+
+
+def retime(state: State, event: Event[Retime], verifier: Verifier) -> Writes:
+    return {"standing": replace(state.standing, deadlines=event.payload.deadlines)}
+
+
+def stop(state: State, event: Event[Stop], verifier: Verifier) -> Writes:
+    old = state.standing
+    if old.ending:
+        return {}
+    if old.committed and state.round.stage is Stage.OPENING:
+        return {"standing": replace(old, rounds=old.committed, ending=Ending.FINISHED)}
+    return {"standing": replace(old, rounds=old.committed + 1)}
 
 
 def enrol(state: State, event: Event[Enrol], verifier: Verifier) -> Writes:

@@ -28,7 +28,7 @@ from dppfl.runtime.local_folder import LocalFederation, disk_warning, save_setti
 from dppfl.runtime.node import Node, has_ended
 from dppfl.runtime.reading import LedgerReader
 from dppfl.runtime.task_record import TaskRecord, settings_of
-from dppfl.schemas.decisions import Amend
+from dppfl.schemas.decisions import Amend, Order, Retime
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.primitives import OPERATOR, Role
 from dppfl.schemas.settings import Settings
@@ -148,11 +148,13 @@ class LocalRun:
             folder.model.replace(folder.model.with_stem(f"model-round-{standing.result.round}"))
         # An order such as `dppfl abandon` may be waiting, and has taken the next number.
         coming = (await LedgerReader(bus, chain).with_waiting_orders()).state.standing
-        terms = (settings.rounds, settings.deadlines)
-        if coming.ending or terms != (coming.rounds, coming.deadlines):
-            operator = self._federation.signers[OPERATOR]
-            order = operator.sign(Amend(coming.orders + 1, *terms), round=0, sent_ms=unix_ms())
-            await bus.publish(Topic.OPERATOR, OPERATOR, [order.raw])
+        order: Order = Retime(coming.orders + 1, settings.deadlines)
+        if coming.ending or settings.rounds != coming.rounds:
+            order = Amend(order.sequence, settings.rounds, settings.deadlines)
+        elif settings.deadlines == coming.deadlines:
+            return
+        signed = self._federation.signers[OPERATOR].sign(order, round=0, sent_ms=unix_ms())
+        await bus.publish(Topic.OPERATOR, OPERATOR, [signed.raw])
 
     def _record_task(self) -> None:
         record = TaskRecord(self._federation.private, self._task_settings)

@@ -36,15 +36,12 @@ _POLL_S = 0.1
 
 def give_order(
     path: Path,
-    draft: Callable[[State, int], Order | list[Order]],
+    draft: Callable[[State, int], Order | None],
     *,
     private: str | None = None,
     before_sending: Callable[[], None] = lambda: None,
 ) -> str:
-    """Send the order that `draft` makes of the state and a number. Returns what became of it.
-
-    A list holds alternatives. The committer submits them in turn, and only one can take the number.
-    """
+    """Send the order that `draft` makes of the state and a number. Returns what became of it."""
 
     async def give() -> str:
         async with _desk(path, private) as (bus, reader, signer):
@@ -52,21 +49,18 @@ def give_order(
                 await reader.chain()
                 chain = await reader.with_waiting_orders()
                 number = chain.state.standing.orders + 1
-                drafted = draft(chain.state, number)
-                orders = [
-                    signer.sign(each, round=0, sent_ms=unix_ms())
-                    for each in (drafted if isinstance(drafted, list) else [drafted])
-                ]
-                if refusal := _refusal(chain, orders):
+                if (drafted := draft(chain.state, number)) is None:
+                    return "Nothing was ordered."
+                order = signer.sign(drafted, round=0, sent_ms=unix_ms())
+                if refusal := _refusal(chain, order):
                     raise InputError(f"the ledger would refuse this order: {refusal}")
                 if attempt == 0:
                     before_sending()
-                vectors = VectorFolder(path)
-                records = [r for order in orders for r in records_for(signer, order, vectors)]
-                await bus.publish(Topic.OPERATOR, OPERATOR, records)
+                records = records_for(signer, order, VectorFolder(path))
+                await bus.publish(Topic.OPERATOR, OPERATOR, list(records))
                 if RunFolder(path).settings.is_file():
                     return f"Order {number} takes effect with `dppfl run --out {path}`."
-                if fate := await _fate(reader, orders):
+                if fate := await _fate(reader, order):
                     break
             return f"Order {number} {fate}."
 
@@ -76,23 +70,19 @@ def give_order(
         raise RunError(f"cannot give the order: {error}") from None
 
 
-def _refusal(chain: Chain, alternatives: list[Event[Order]]) -> RefusedError | None:
-    last = None
-    for order in alternatives:
-        try:
-            chain.extended(order.raw, Verifier())
-        except RefusedError as refusal:
-            last = refusal
-        else:
-            return None
-    return last
+def _refusal(chain: Chain, order: Event[Order]) -> RefusedError | None:
+    try:
+        chain.extended(order.raw, Verifier())
+    except RefusedError as refusal:
+        return refusal
+    return None
 
 
-async def _fate(reader: LedgerReader, orders: list[Event[Order]]) -> str | None:
+async def _fate(reader: LedgerReader, order: Event[Order]) -> str | None:
     """None if the rounds have overtaken the order, so that it must be drafted again."""
-    give_up, number = time.monotonic() + RECORDING_WAIT_S, orders[0].payload.sequence
+    give_up, number = time.monotonic() + RECORDING_WAIT_S, order.payload.sequence
     while (recorded := (chain := await reader.chain()).state.standing.orders) < number:
-        if recorded == number - 1 and _refusal(chain, orders):
+        if recorded == number - 1 and _refusal(chain, order):
             return None
         if time.monotonic() > give_up:
             return "waits on the bus, and is recorded once the committer runs"

@@ -13,7 +13,7 @@ from dppfl.bus.interface import Bus
 from dppfl.bus.vector_folder import VectorFolder
 from dppfl.chaincode_adapter.interface import Ledger, LedgerUnavailableError
 from dppfl.runtime.courier import records_for
-from dppfl.schemas.decisions import Amend, Genesis
+from dppfl.schemas.decisions import Genesis
 from dppfl.schemas.envelope import Event, Signer
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.events import vector_sent_with
@@ -90,7 +90,5 @@ class Outbox:
                         f"the ledger refused the {about['decision']}: {refusal}"
                     ) from None
                 report = log.debug if refusal.reason in _RACES else log.error
-                if isinstance(event.payload, Amend) and refusal.reason not in _RACES:
-                    report = log.info  # A stop's first alternative fails within any round.
                 report("the ledger refused a decision", reason=str(refusal), **about)
             return

@@ -147,10 +147,20 @@ class Abandon(Order, frozen=True):
 
 
 class Amend(Order, frozen=True):
-    """Sets the rounds and deadlines anew, and lets a run that has ended go on."""
+    """Sets the rounds and deadlines anew, lifts any ending, and restarts the count of patience."""
 
     rounds: Rounds
     deadlines: Deadlines
+
+
+class Retime(Order, frozen=True):
+    """Sets the deadlines, and nothing else."""
+
+    deadlines: Deadlines
+
+
+class Stop(Order, frozen=True):
+    """Ends the run with the round under way. A run that has ended stays as it is."""
 
 
 class Enrol(Order, frozen=True):

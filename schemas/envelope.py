@@ -34,7 +34,7 @@ class Body(Frozen, frozen=True):
         | events.NewMoments | events.Entry
         | decisions.Genesis | decisions.Open | decisions.Group | decisions.Regroup | decisions.Seal
         | decisions.Skip | decisions.Commit | decisions.Halt | decisions.Abandon | decisions.Amend
-        | decisions.Enrol | decisions.Revoke
+        | decisions.Retime | decisions.Stop | decisions.Enrol | decisions.Revoke
     )  # fmt: skip
 
 

@@ -59,7 +59,7 @@ class Faults(Frozen, frozen=True, kw_only=True):
     task_failure: Probability = 0.0
     # The chance in each round.
     ledger_outage: Probability = 0.0
-    orders: Probability = 0.0  # That the operator enrols, revokes, amends or abandons.
+    orders: Probability = 0.0  # That the operator gives an order of some kind.
 
     downtime: Seconds = 10.0  # The median length of a crash, pause, partition or outage.
     clock_skew: Duration = 0.0  # The most by which a wall clock is off, and by which it jumps.

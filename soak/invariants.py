@@ -3,6 +3,7 @@
 EXACT_SUM = "exact sum"
 BEST_MODEL = "the best model is kept"
 SPENDING = "spending is recorded"
+ORDERS = "an order does what it says"
 ONE_SEAL = "one sound seal"
 ONE_ANSWER = "members answer one seal"
 ONE_MASK = "one update a mask"

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 from blake3 import blake3
+from msgspec.structs import replace
 
 from dppfl.protocol.closing_rules import verdicts
 from dppfl.protocol.model import Model
-from dppfl.protocol.state import UNPROTECTED, State
+from dppfl.protocol.state import UNPROTECTED, Standing, State
 from dppfl.protocol.vectors import MemoryVectors
 from dppfl.schemas import decisions
 from dppfl.schemas.envelope import Event
 from dppfl.soak.clock import demand
-from dppfl.soak.invariants import BEST_MODEL, EXACT_SUM, ONE_SEAL, PROGRESS, SPENDING
+from dppfl.soak.invariants import BEST_MODEL, EXACT_SUM, ONE_SEAL, ORDERS, PROGRESS, SPENDING
 from dppfl.soak.shared import parse_once
 from dppfl.soak.task import DiceTask
 from dppfl.soak.witness import Witness
@@ -32,6 +33,13 @@ def encoded(state: State, base: Sequence[float], local: Model, weight: float) ->
     scale = weight * 2**state.encoding.fractional_bits
     update = [round((new - old) * scale) for new, old in zip(coordinates(local), base, strict=True)]
     return update + [0] * (state.vector_bytes // state.encoding.field.word.itemsize - len(update))
+
+
+def _check_stop(before: Standing, after: Standing) -> None:
+    stays = not before.ending or (after.ending, after.rounds) == (before.ending, before.rounds)
+    demand(stays, ORDERS, "a stop changes a run that had ended")
+    stops = after.ending or after.rounds == after.committed + 1
+    demand(bool(stops), ORDERS, "a run goes on after a stop")
 
 
 class LedgerChecks:
@@ -79,6 +87,12 @@ class LedgerChecks:
             case decisions.Commit():
                 self._check_commit(decision, before, after)
                 self._check_result(decision, after)
+            case decisions.Retime():
+                retimed = replace(before.standing, deadlines=decision.deadlines)
+                only = after.standing == replace(retimed, orders=decision.sequence)
+                demand(only, ORDERS, "an order for new deadlines does something else")
+            case decisions.Stop():
+                _check_stop(before.standing, after.standing)
         if after.round.number != number:
             self.bases.setdefault(number + 1, self.bases[number])
             self._begin_round()

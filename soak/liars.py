@@ -32,7 +32,7 @@ class Liar:
         assert self._host.agent is not None
         self._event, state = honest[0], self._host.agent.state
         match honest[0].payload:
-            case events.Ready():
+            case events.Ready() if self._dice.random() < 0.5:  # Or it would seldom get to upload.
                 lies = self._about_escrow(honest)
             case events.Upload() | events.MaskSum():
                 lies = self._about_a_vector(honest, state)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dppfl.protocol.operator_rules import rules_problem
 from dppfl.protocol.state import Stage, State
-from dppfl.schemas.decisions import Abandon, Amend, Enrol, Order, Revoke
+from dppfl.schemas.decisions import Abandon, Amend, Enrol, Order, Retime, Revoke, Stop
 from dppfl.schemas.envelope import Event
 from dppfl.schemas.primitives import OPERATOR, Role
 from dppfl.schemas.rules import SMALLEST_COHORT
@@ -71,7 +71,7 @@ class Operator:
         standing, sequence = state.standing, state.standing.orders + 1
         if world.weather.healed or self._pending or standing.ending:
             return
-        whim = dice.choice(("enrol", "revoke", "amend", "abandon"))
+        whim = dice.choice(("enrol", "revoke", "amend", "abandon", "retime", "stop"))
         if whim == "enrol":
             first = sum(role is Role.CLIENT for role in world.cast.roles.values())
             count = SMALLEST_COHORT if state.rules.cohort_size else dice.randint(1, 2)
@@ -82,10 +82,16 @@ class Operator:
         elif whim == "revoke":
             if _can_spare(state, client := dice.choice(state.clients)):
                 self.order(Revoke(sequence, client))
-        elif whim == "amend":
+        elif whim in ("amend", "retime"):
             silence = world.scenario.deadlines.silence * dice.uniform(0.8, 1.5)
             deadlines = replace(standing.deadlines, silence=silence)
-            self.order(Amend(sequence, standing.rounds + dice.randint(0, 1), deadlines))
+            rounds = standing.rounds + dice.randint(0, 1)
+            retimes = whim == "retime"
+            self.order(
+                Retime(sequence, deadlines) if retimes else Amend(sequence, rounds, deadlines)
+            )
+        elif whim == "stop":
+            self.order(Stop(sequence))
         else:  # With no seal open, the ledger refuses it.
             self.order(Abandon(sequence, state.round.seal or bytes(32)))
 

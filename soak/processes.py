@@ -15,14 +15,13 @@ from msgspec.structs import replace
 
 from dppfl.bus.address import parse_address
 from dppfl.protocol.chain import Chain
-from dppfl.protocol.state import State
 from dppfl.runtime.agent_folder import AgentFolder
 from dppfl.runtime.deployment import Plan, found_deployment
 from dppfl.runtime.enrolment import BROKER
 from dppfl.runtime.orders import give_order
 from dppfl.runtime.reading import LedgerReader, remote_bus
 from dppfl.schemas.bus_settings import BusSettings
-from dppfl.schemas.decisions import Amend
+from dppfl.schemas.decisions import Stop
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.limits import MAX_ROUNDS
 from dppfl.schemas.primitives import OPERATOR
@@ -98,10 +97,6 @@ def _settings(scenario: Scenario, root: Path, bus: str, seed: int) -> Settings:
         willingness=scenario.willingness,
         bus=bus,
     )
-
-
-def _stop(state: State, number: int) -> Amend:
-    return Amend(number, state.standing.committed + 1, state.standing.deadlines)
 
 
 class _Soak:
@@ -215,7 +210,9 @@ class _Soak:
                 self._fail("rounds commit once faults stop", detail, self._processes["coordinator"])
                 break
             if self._expected.commits > committed and not self._state.standing.orders:
-                await asyncio.to_thread(give_order, self._operator.root, _stop)
+                await asyncio.to_thread(
+                    give_order, self._operator.root, lambda _, number: Stop(number)
+                )
             await self._tick()
         for agent in self._agents:
             if agent.exit_code:

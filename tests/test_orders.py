@@ -96,17 +96,18 @@ def test_stop_leaves_an_ended_run_as_it_is(run, ending):
     run.end(ending)
     before = run.state.standing
     assert "stays ended" in run.amend("--stop")
-    assert "no effect" in run.amend("--stop", "--deadline", "silence=3", code=2)
     assert run.record_orders() == before
+    assert "stays ended" in run.amend("--stop", "--deadline", "silence=3")
+    assert run.record_orders().ending is ending
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_a_stop_that_the_end_overtakes_adds_no_round(run, ending):
-    assert "waits on the bus" in run.amend("--stop")
+@pytest.mark.parametrize("options", [("--stop",), ("--deadline", "silence=3")])
+def test_an_order_that_the_end_overtakes_does_not_reopen_the_run(run, ending, options):
+    assert "waits on the bus" in run.amend(*options)
     run.end(ending)
-    committed = run.state.standing.committed
     standing = run.record_orders()
-    assert standing.ending and (standing.rounds, standing.orders) == (committed, 1)
+    assert (standing.ending, standing.orders) == (ending, 1)
 
 
 @pytest.mark.parametrize("late", [0, 1])
@@ -132,7 +133,7 @@ def test_stop_undoes_more_rounds_that_still_wait(run):
 @pytest.mark.parametrize("options", [(), ("--deadline", "silence=3")])
 def test_only_more_rounds_reopen_a_run_that_ended_well(run, ending, options):
     run.end(ending)
-    if options and ending is Ending.FINISHED:
+    if options:
         assert "goes on" not in run.amend(*options)
     else:
         assert "add --rounds" in run.amend(*options, code=2)
@@ -154,8 +155,9 @@ def test_patience_is_not_reset_unasked(run):
     assert run.record_orders().deadlines.silence == 3
     run.play(0.1)
     assert "Nothing was ordered" in run.amend()
-    assert "`patience`" in run.amend("--deadline", "silence=4", code=2)
-    assert run.record_orders().rounds_since_best == 1
+    run.amend("--deadline", "silence=4")
+    standing = run.record_orders()
+    assert (standing.deadlines.silence, standing.rounds_since_best) == (4, 1)
 
 
 def test_a_deadline_is_given_once(run):

@@ -18,7 +18,7 @@ from dppfl.protocol import closing_rules, contract, masks, round_rules, shares, 
 from dppfl.protocol.state import Stage, Standing, written
 from dppfl.protocol.statements import Verifier
 from dppfl.schemas import envelope
-from dppfl.schemas.decisions import Seal
+from dppfl.schemas.decisions import Retime, Seal, Stop
 from dppfl.schemas.envelope import Event, pack
 from dppfl.schemas.reasons import Refusal, RefusedError, require
 from dppfl.schemas.topics import Topic
@@ -328,6 +328,16 @@ def the_ledger_records_each_accounts_order(patch):
 @removes(broken.SPENDING)
 def a_private_client_announces_no_score(patch):
     wrap(patch, Client, "_announce", lambda f, c, trained: f(c, replace(trained, accuracy=0.5)))
+
+
+@removes(broken.ORDERS, "orders")
+def a_stop_ends_the_run(patch):
+    patch.setitem(contract._RULES, Stop, lambda *_: {})
+
+
+@removes(broken.ORDERS, "orders")
+def a_retiming_sets_the_deadlines(patch):
+    patch.setitem(contract._RULES, Retime, lambda *_: {})
 
 
 @removes(broken.BOUNDED_MEMORY)

@@ -34,6 +34,7 @@ def test_the_fixed_seeds_meet_every_kind_of_fault_and_outcome(found):
         "clock_jump", "ledger_outage", "unknown_outcome", "task_failure", "event_forged",
         "event_replayed", "event_bit_flipped", "lie_second_decision", "lie_corrupt_vector",
         "fork_second_seal", "order_enrol", "order_revoke", "order_amend", "order_abandon",
+        "order_retime", "order_stop",
     }  # fmt: skip
     outcomes = ("committed", "skipped", "abandoned", "regroupings", "recoveries")
     assert all(found.totals[outcome] for outcome in outcomes)

@@ -20,32 +20,40 @@ def command(folder: Path, rounds: int | None, stop: bool, deadlines: tuple[str, 
     A run that has failed goes on after any amendment but --stop, even an empty one. A run that has
     ended well goes on only with --rounds. Either does so once its agents start again.
     """
+    from msgspec.structs import asdict
+
     from dppfl.protocol.state import State
     from dppfl.runtime.agent_folder import operator_folder
-    from dppfl.runtime.amendment import AlreadySoError, amending, stopping
     from dppfl.runtime.enrolment import authority_in
     from dppfl.runtime.orders import give_order
-    from dppfl.schemas.decisions import Order
-    from dppfl.schemas.settings import parse_assignments
+    from dppfl.schemas.decisions import Amend, Order, Retime, Stop
+    from dppfl.schemas.errors import InputError
+    from dppfl.schemas.rules import Deadlines
+    from dppfl.schemas.settings import convert_settings, parse_assignments
 
     if stop and rounds:
         raise click.UsageError("--stop and --rounds exclude each other")
     changes = parse_assignments(deadlines, "--deadline")
-    reopens = False
 
-    def draft(state: State, number: int) -> Order | list[Order]:
-        nonlocal reopens
-        if stop:
-            return stopping(state, number, changes)
-        standing = state.standing
-        reopens = bool(standing.ending) and (rounds or standing.rounds) > standing.committed
-        return amending(state, number, rounds, changes)
+    def amending(state: State, number: int) -> Order | None:
+        standing, ending = state.standing, state.standing.ending
+        wanted = convert_settings(asdict(standing.deadlines) | changes, Deadlines)
+        if rounds or (ending and ending.failed and not stop):
+            if ending and (rounds or standing.rounds) > standing.committed:
+                click.echo("The run has ended, and goes on once its agents start again.")
+            return Amend(number, rounds or standing.rounds, wanted)
+        if ending and not changes:
+            raise InputError(f"the run has ended ({ending.words}). To let it go on, add --rounds N")
+        return Retime(number, wanted) if changes else None
+
+    def stopping(state: State, number: int) -> Order | None:
+        if ending := state.standing.ending:
+            click.echo(f"The run has ended ({ending.words}), and it stays ended.")
+            return None
+        return Stop(number)
 
     authority_in(operator := operator_folder(folder))
-    try:
-        click.echo(give_order(operator.root, draft))
-    except AlreadySoError as reason:
-        click.echo(f"Nothing was ordered: {reason}.")
-        return
-    if reopens:
-        click.echo("The run had ended, and goes on once its agents start again.")
+    if changes or not stop:
+        click.echo(give_order(operator.root, amending))
+    if stop:
+        click.echo(give_order(operator.root, stopping))
