@@ -1,4 +1,4 @@
-"""Refuse the [table] settings that would have no effect."""
+"""Refuse the [table] settings that do not fit the files or the schema."""
 
 from collections.abc import Collection, Sequence
 
@@ -11,22 +11,12 @@ from dppfl.schemas.errors import InputError
 from dppfl.schemas.table_settings import TableSettings
 
 
-def refuse_idle_settings(settings: TableSettings) -> None:
-    """For whoever starts a run. A deployed agent holds the founder's settings, used or not."""
-    if settings.hidden and settings.model == "linear":
-        raise InputError('table.hidden cannot go with table.model = "linear". Remove one.')
+def refuse_idle_settings(settings: TableSettings, *, has_csv: bool) -> None:
+    """Not for a deployed client, which holds the founder's settings, used or not."""
     if settings.classes and settings.kind == "regression":
         raise InputError('table.classes cannot go with table.kind = "regression". Remove one.')
-    if settings.validation_fraction and settings.validation:
-        raise InputError(
-            "table.validation_fraction cannot go with table.validation: no rows are set aside "
-            "when there is a validation file. Remove one."
-        )
     if both := _folded(settings.classes) & _folded(settings.missing):
         raise InputError(f"{quoted(both)} is in both table.classes and table.missing.")
-
-
-def refuse_settings_without_file(settings: TableSettings, *, has_csv: bool) -> None:
     files = {"": has_csv, "validation_": settings.validation, "holdout_": settings.holdout}
     for prefix, given in files.items():
         for name in (f"{prefix}header_row", f"{prefix}footer_rows"):
@@ -55,7 +45,7 @@ def refuse_other_schema(
     if settings.model != "linear":
         fixed["hidden"] = schema.hidden
     for name, value in fixed.items():
-        if getattr(settings, name) not in (None, value):
+        if getattr(settings, name) not in (getattr(TableSettings(), name), value):
             raise _fixed(name, f"has {name} = {str(value).lower()}")
     if settings.classes and keys(settings.classes) != keys(classes):
         raise _fixed("classes", f"has the classes {quoted(classes)}" if classes else "has none")

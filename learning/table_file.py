@@ -92,7 +92,7 @@ def read_table(
     file: TableFile, settings: TableSettings, label: str, features: Sequence[str] = ()
 ) -> Table:
     """`features` are the other columns that the table is known to have."""
-    lines = _lines(file, settings.encoding or "utf-8")
+    lines = _lines(file, settings.encoding)
     header = find_header(file, lines, settings.separator, label, features)
     if header.width > MAX_COLUMNS:
         raise InputError(f"{file.path} has {header.width:,} columns. The limit is {MAX_COLUMNS:,}.")

@@ -16,7 +16,7 @@ from dppfl.learning.table_schema import FEWEST_SPARE, Category, Classes, Date, Q
 from dppfl.learning.table_text import category_key, fold, is_date, is_number, unit_of
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_METADATA_CHARACTERS
-from dppfl.schemas.table_settings import USUAL_HIDDEN, TableSettings
+from dppfl.schemas.table_settings import TableSettings
 
 MIN_PUBLISHED_ROWS = 5  # No category or statistic is published that rests on fewer rows.
 MAX_LISTED_VALUES = 200
@@ -114,8 +114,8 @@ def infer_schema(
         quantities=tuple(column for column in columns if isinstance(column, Quantity)),
         categories=tuple(column for column in columns if isinstance(column, Category)),
         missing=tuple(map(str, settings.missing)),
-        case_sensitive=bool(settings.case_sensitive),
-        hidden=0 if settings.model == "linear" else settings.hidden or USUAL_HIDDEN,
+        case_sensitive=settings.case_sensitive,
+        hidden=settings.hidden if settings.model == "mlp" else 0,
     )
     if len(schema.to_text()) > MAX_METADATA_CHARACTERS:
         raise InputError("The table's schema is too large. Leave columns out with table.ignore.")
@@ -196,7 +196,7 @@ def _count_keys(cells: Cells, settings: TableSettings) -> tuple[Counter[str], di
     counts: Counter[str] = Counter()
     spellings = {}
     for count, text in sorted(zip(cells.counts().tolist(), cells.texts, strict=True)):
-        key = category_key(text, case_sensitive=bool(settings.case_sensitive))
+        key = category_key(text, case_sensitive=settings.case_sensitive)
         counts[key] += count
         spellings[key] = text
     return counts, spellings
@@ -218,7 +218,7 @@ def _classes(table: Table, label: str, settings: TableSettings) -> Classes:
     where = f"{table.file.path}: the label {label!r}"
     if settings.classes:
         spellings = {
-            category_key(str(value), case_sensitive=bool(settings.case_sensitive)): str(value)
+            category_key(str(value), case_sensitive=settings.case_sensitive): str(value)
             for value in settings.classes
         }
     elif len(counts) >= 20 and len(counts) > 0.8 * counts.total():

@@ -14,7 +14,6 @@ from dppfl.learning.table_cells import Cells, numbers
 from dppfl.learning.table_choices import (
     refuse_idle_settings,
     refuse_other_schema,
-    refuse_settings_without_file,
 )
 from dppfl.learning.table_file import Table, read_table
 from dppfl.learning.table_infer import (
@@ -28,7 +27,7 @@ from dppfl.learning.table_schema import Classes, Rows, Schema
 from dppfl.learning.table_text import MISSING, category_key, fold, quoted
 from dppfl.learning.table_totals import not_data, note_rows, summary_rows
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.table_settings import USUAL_VALIDATION_FRACTION, TableSettings
+from dppfl.schemas.table_settings import TableSettings
 from dppfl.schemas.task import Context, Weights
 from dppfl.schemas.task_settings import TaskSettings
 
@@ -109,9 +108,7 @@ def load_table_task(
     options = schema.reading(settings.table) if schema else settings.table
     label = _label(settings.label, schema)
     if client is None:
-        refuse_settings_without_file(settings.table, has_csv=settings.csv is not None)
-        if schema is None or settings.csv is not None:
-            refuse_idle_settings(settings.table)
+        refuse_idle_settings(settings.table, has_csv=settings.csv is not None)
     features = schema.features if schema else []
     paths = {
         "": settings.csv,
@@ -141,8 +138,8 @@ def load_table_task(
 
     random = np.random.default_rng(seed)
     if client is None and training and not validation:
-        share = options.validation_fraction or USUAL_VALIDATION_FRACTION
-        if options.validation_fraction and share * len(training) > MAX_SET_ASIDE_ROWS:
+        share = options.validation_fraction
+        if share * len(training) > MAX_SET_ASIDE_ROWS:
             notes.append(f"validation_fraction is held to about {MAX_SET_ASIDE_ROWS:,} rows")
         aside = _set_aside(training, label, classes, share, random)
         training, validation = training.take(~aside), training.take(aside)
@@ -224,7 +221,7 @@ def _set_aside(
     """Choose validation rows: the same share of each class, and at least one."""
     strata = np.zeros(len(table), np.intp)
     if classes is not None:
-        cells, exact = Cells.of(table, label, real=classes), bool(table.settings.case_sensitive)
+        cells, exact = Cells.of(table, label, real=classes), table.settings.case_sensitive
         keys = [category_key(text, case_sensitive=exact) for text in cells.texts]
         strata = np.unique(keys, return_inverse=True)[1][cells.codes]
     share = min(share, MAX_SET_ASIDE_ROWS / len(table))

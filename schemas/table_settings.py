@@ -4,22 +4,11 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import force_setattr
 
 from dppfl.schemas.paths import PathSetting
 
 _Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 _CountOrZero = Annotated[int, Meta(ge=0, le=1_000_000)]
-
-USUAL_HIDDEN = 64
-USUAL_VALIDATION_FRACTION = 0.2
-_DEFAULTS = {
-    "validation_fraction": USUAL_VALIDATION_FRACTION,
-    "encoding": "utf-8",
-    "case_sensitive": False,
-    "model": "mlp",
-    "hidden": USUAL_HIDDEN,
-}
 
 
 class TableFile(Struct, frozen=True):
@@ -38,10 +27,10 @@ class TableSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     # Rows that no client trains on. A trial that names no file sets rows of `csv` aside.
     validation: PathSetting | None = None
     holdout: PathSetting | None = None
-    validation_fraction: Annotated[float, Meta(gt=0, le=0.5)] | None = None
+    validation_fraction: Annotated[float, Meta(gt=0, le=0.5)] = 0.2
 
     # How this site's files are written. What is left unset is read off each file.
-    encoding: str | None = None
+    encoding: str = "utf-8"
     separator: Annotated[str, Meta(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
@@ -63,9 +52,9 @@ class TableSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
-    case_sensitive: bool | None = None
-    model: Literal["mlp", "linear"] | None = None
-    hidden: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    case_sensitive: bool = False
+    model: Literal["mlp", "linear"] = "mlp"
+    hidden: Annotated[int, Meta(ge=1, le=4096)] = 64
 
     # Local training. What is left unset follows from the number of a client's rows.
     epochs: _Count | None = None
@@ -76,12 +65,6 @@ class TableSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     def __post_init__(self) -> None:
         if self.separator in ('"', "\r", "\n", "\0"):
             raise ValueError(f"`separator` cannot be {self.separator!r}")
-        # A run.toml from the first release spells out all of these, chosen and used or not.
-        if all(getattr(self, name) is not None for name in _DEFAULTS):
-            idle = {"hidden": self.model == "linear", "validation_fraction": self.validation}
-            for name, default in _DEFAULTS.items():
-                if getattr(self, name) == default or idle.get(name):
-                    force_setattr(self, name, None)
 
     def file(self, path: str | Path, prefix: str = "") -> TableFile:
         """`prefix` is "validation_" or "holdout_" for those files."""

@@ -16,8 +16,6 @@ def file(tmp_path):
 
 def test_settings_that_would_do_nothing_are_refused(file):
     for table, message in [
-        ({"model": "linear", "hidden": 64}, "table.hidden cannot go"),
-        ({"validation": file, "validation_fraction": 0.2}, "validation_fraction cannot go"),
         ({"kind": "regression", "classes": (1, 2)}, "table.classes cannot go"),
         ({"classes": ("ill", "well"), "missing": ("Ill",)}, "both table.classes and"),
         ({"holdout_footer_rows": 1}, "for the file `holdout`, and none"),
@@ -38,8 +36,7 @@ def test_a_setting_must_agree_with_a_fixed_schema(file, client):
     task = load(file, client=client, metadata=metadata, classes=("WELL", "ill"), **founding)
     assert task.metadata() == metadata
     for name, value in [
-        ("model", "mlp"),
-        ("hidden", 64),
+        ("hidden", 8),
         ("kind", "regression"),
         ("case_sensitive", True),
         ("classes", ("ill", "well", "dead")),

@@ -23,7 +23,7 @@ _READING = (
     type=click.Path(dir_okay=False, path_type=Path),
     help="A new file to write, in place of standard output.",
 )
-@click.option("--encoding", help="FILE's text encoding, if it is not UTF-8.")
+@click.option("--encoding", default="utf-8", show_default=True, help="FILE's text encoding.")
 @click.option("--separator", metavar="CHARACTER", help="If it is not one of , ; | or a tab.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="If FILE leaves it open.")
 @click.option("--day-first/--month-first", default=None, help="If FILE's dates leave it open.")
