@@ -27,12 +27,12 @@ def make_model():
     )
 
 
-def make_task(clients):
+def make_task(clients, seed=0):
     digits = load_digits()
     images = torch.tensor(digits.images / 16, dtype=torch.float32).unsqueeze(1)
     dataset = TensorDataset(images, torch.tensor(digits.target))
     fractions = [0.2] + [0.8 / clients] * clients
-    validation, *sites = random_split(dataset, fractions, torch.Generator().manual_seed(0))
+    validation, *sites = random_split(dataset, fractions, torch.Generator().manual_seed(seed))
     return dppfl.TorchTask(make_model, lambda index: sites[index], validation=validation)
 
 

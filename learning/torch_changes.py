@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -47,7 +46,7 @@ def require_only_sent_changes(state: ModelState, *, may_replace: bool) -> None:
         elif name in frozen and not same_values(tensor, original.to(tensor.dtype)):
             raise InputError(_frozen_change(state, name))
     if not may_replace:
-        kept = {id(parameter) for parameter in state.trainable}
+        kept = {id(tensor) for _, tensor in state.pristine.tensors}
         for name, parameter in state.model.named_parameters():
             if name not in frozen and id(parameter) not in kept:
                 raise InputError(
@@ -110,14 +109,17 @@ def numbers_in(answer: Any) -> list[Tensor]:
     if isinstance(answer, float):
         return [torch.tensor(answer)]
     found = Snapshot({"": answer}, values=False).tensors
-    return [torch.as_tensor(each).detach().to("cpu", torch.cdouble, copy=True) for _, each in found]
+    return [torch.as_tensor(each).detach().to("cpu", copy=True) for _, each in found]
 
 
 def same_answers(first: list[Tensor], second: list[Tensor] | None) -> bool:
     return (
         second is not None
         and [each.shape for each in first] == [each.shape for each in second]
-        and all(map(partial(torch.allclose, rtol=1e-4, atol=1e-5, equal_nan=True), first, second))
+        and all(
+            torch.allclose(one.to(other.dtype), other, rtol=1e-4, atol=1e-5, equal_nan=True)
+            for one, other in zip(first, second, strict=True)
+        )
     )
 
 

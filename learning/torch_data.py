@@ -49,8 +49,8 @@ class DataSets:
             self._clients[client] = data
         return self._clients[client]
 
-    def count(self, client: int) -> int:
-        with self._reading(data := self.of(client)):
+    def count(self, data: Data) -> int:
+        with self._reading(data):
             return count_examples(data)
 
     def labels(self, data: Data) -> Labels:

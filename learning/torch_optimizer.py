@@ -92,6 +92,8 @@ class RoundOptimizer:
         factor = recipe.schedule(progress)
         if not 0 <= factor < math.inf:
             raise InputError(f"`schedule` gives {factor!r} at {progress:g}: it must be 0 or more")
+        # The groups may be the user's own dicts, which the next client's optimiser gets too.
+        self._optimizer.param_groups[:] = map(dict, self._optimizer.param_groups)
         for group in self._optimizer.param_groups:
             group["params"][:] = [self._copies.get(each, each) for each in group["params"]]
             if group.get("lr") is not None:

@@ -181,7 +181,7 @@ class TorchTask:
             return self._scorer().measure(self._common[0]).name
 
     def samples(self, client: int) -> int:
-        return self._datasets.count(client)
+        return self._datasets.count(self.client_dataset(client))
 
     def buffers(self) -> list[str]:
         return self._state.buffers

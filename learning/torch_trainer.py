@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +16,7 @@ from dppfl.learning.torch_batches import Batching, Data
 from dppfl.learning.torch_labels import Labels
 from dppfl.learning.torch_objectives import Loss, batch_loss, forward
 from dppfl.learning.torch_optimizer import Recipe, RoundOptimizer
-from dppfl.learning.torch_parts import Draws, same_values
+from dppfl.learning.torch_parts import Draws, Items, same_values
 from dppfl.learning.torch_proximal import ProximalTerm
 from dppfl.learning.torch_random import seeded
 from dppfl.learning.torch_scorer import Scorer
@@ -26,7 +27,8 @@ from dppfl.schemas.task import Context, Weights
 Step = Callable[[nn.Module, Any], Tensor]
 Fit = Callable[[nn.Module, Data, Context], object]
 
-_LIBRARIES = ("torch.", "transformers.")
+_EXAMPLES_ASKED = 8  # To compare two models' answers.
+_SHORTEST_DRAWN_LIST = 4  # Shorter lists are mostly sizes.
 
 
 @dataclass(frozen=True)
@@ -71,20 +73,18 @@ class Trainer:
     def require_reloadable(self, make_another: Callable[[], nn.Module], data: Data) -> None:
         """Tensors that `make_model` draws at random, and that no file holds, would be lost."""
         state = self._state
-        # A library's own layers save all that they draw, and a pretrained model is slow to make.
+        # A pretrained model is slow to make again, and `transformers` saves all that it draws.
         layers = dict(state.model.named_modules())
         unsaved = {
             name: tensor
-            for name, tensor in changes.unsent_tensors(state, state.pristine.tensors)
-            if not type(layers.get(name.rpartition(".")[0])).__module__.startswith(_LIBRARIES)
+            for name, tensor in changes.unsent_tensors(state, _numbers(state.pristine))
+            if not type(layers.get(name.rpartition(".")[0])).__module__.startswith("transformers.")
         }
         if not unsaved or (other := make_another()) is state.model:
             return
-        drawn_again = dict(Snapshot({"": other.to(state.device)}, values=False).tensors)
+        again = dict(_numbers(Snapshot({"": other.to(state.device)}, values=False)))
         drawn = [
-            name
-            for name, tensor in unsaved.items()
-            if name in drawn_again and not same_values(tensor, drawn_again[name])
+            n for n, tensor in unsaved.items() if not same_values(tensor, again.get(n, tensor))
         ]
         if drawn and (ours := self._pristine_answer(state.initial, data)) is not None:
             other.load_state_dict(state.originals)
@@ -175,7 +175,7 @@ class Trainer:
             forward(self._state.model, self._first_batch(data))
 
     def _first_batch(self, data: Data) -> Any:
-        batching = replace(self._loop.batching, size=min(self._loop.batching.size, 32))
+        batching = replace(self._loop.batching, size=min(self._loop.batching.size, _EXAMPLES_ASKED))
         return next(batching.on_model(data, self._state.device, self._state.dtype, shuffle=False))
 
     def _pristine_answer(self, weights: Weights, data: Data) -> Any:
@@ -202,3 +202,14 @@ class Trainer:
                 model.eval()
                 return changes.numbers_in(ask())
         return None
+
+
+def _numbers(snapshot: Snapshot) -> list[tuple[str, Any]]:
+    """Its tensors and arrays, and its lists of numbers, such as a permutation."""
+    return snapshot.tensors + [
+        (part.name, np.array(part.saved))
+        for part in snapshot.parts
+        if isinstance(part, Items)
+        and len(part.saved) >= _SHORTEST_DRAWN_LIST
+        and all(isinstance(each, int | float | np.number) for each in part.saved)
+    ]

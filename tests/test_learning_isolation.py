@@ -177,6 +177,17 @@ def one_module():
     }
 
 
+def one_list_of_groups():
+    torch.manual_seed(0)
+    model = mlp()
+    groups = [{"params": list(model.parameters()), "lr": 0.1}]
+    return {
+        "make_model": model,
+        "optimizer": lambda _: torch.optim.SGD(groups),
+        "schedule": "linear",
+    }
+
+
 def loss_behind_a_lambda():
     criterion = DriftingLoss()
     return {"loss": lambda outputs, labels: criterion(outputs, labels)}
@@ -193,6 +204,7 @@ SHARED = {
         "make_model": lambda: torch.jit._script.script(mlp().append(Drifting()))
     },
     "one module": one_module,
+    "parameter groups": one_list_of_groups,
     "a loss": lambda: {"loss": DriftingLoss()},
     "a loss behind a lambda": loss_behind_a_lambda,
     "a metric": lambda: {"metric": RunningMean()},

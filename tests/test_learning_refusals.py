@@ -185,6 +185,13 @@ BEFORE_THE_FIRST_ROUND = [
         layer(lambda self: setattr(self, "all", [nn.Linear(8, 8)]), lambda self, x: self.all[0](x)),
         "'all.0.weight'.*ModuleList",
     ),
+    (
+        layer(
+            lambda self: setattr(self, "order", torch.randperm(8).tolist()),
+            lambda self, x: x[:, self.order],
+        ),
+        "draws 'order' at random",
+    ),
     ({"make_model": Lit}, "training_step and configure_optimizers would be ignored"),
     ({"make_model": Lit, "step": lambda m, b: m.training_step(b, 0)}, "its configure_optimizers"),
     ({"loss": nn.AdaptiveLogSoftmaxWithLoss(3, 3, [1], 1)}, "'loss.head.weight' lies outside"),

@@ -9,7 +9,7 @@ import dppfl
 from dppfl.learning.torch_batches import move
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore")  # Deprecations of what people still use.
 
 
 def plain_score(model, data, score=None, metric=None, collate=None, loss=None, **_):
