@@ -17,6 +17,7 @@ from dppfl.audit.rounds import RoundReport
 from dppfl.audit.trust import Trust, Witness
 from dppfl.audit.verdict import FailedAuditError, Finding, RoundSet, Verdict
 from dppfl.audit.witnesses import FabricWitness, SqliteWitness, settled_copy
+from dppfl.bus.disk import topic_path
 from dppfl.bus.run_folder import RunFolder
 from dppfl.chaincode_adapter.fabric_extra import require_fabric_extra
 from dppfl.chaincode_adapter.interface import LedgerUnavailableError
@@ -29,6 +30,7 @@ from dppfl.schemas.errors import InputError
 from dppfl.schemas.fabric_settings import FabricSettings
 from dppfl.schemas.reasons import DropReason, Refusal, RefusedError
 from dppfl.schemas.settings import read_toml
+from dppfl.schemas.topics import Topic
 
 
 @dataclass(kw_only=True, eq=False)
@@ -39,7 +41,7 @@ class FolderAudit:
     trust: Trust = field(default_factory=Trust)
     on_round: OnRound | None = None
     each: ForEach = in_order
-    recompute: bool = True  # False reads no vector, and every round rests on digests alone.
+    recompute: bool = True  # False reads no vector, so the audit cannot pass.
     fabric: FabricSettings | None = None  # The auditor's own peer, never one that the folder names.
     in_memory: bool = False  # For a full disk: no temporary file, so no check of the SQLite file.
 
@@ -50,6 +52,7 @@ class FolderAudit:
         # Only a run in one process keeps its settings, ledger and model beside the log.
         self._is_own_folder = self.folder.settings.is_file()
         try:
+            self._ledger_bytes = self._ledger_topic_bytes()
             with contextlib.ExitStack() as self._cleanup:
                 Replay(
                     vectors=self._vectors if self.recompute else None,
@@ -58,6 +61,7 @@ class FolderAudit:
                     each=self.each,
                     pruned_through=pruned_through(self.folder),
                     summon=self._summon,
+                    seems_cut=self._seems_cut,
                     in_memory=self.in_memory,
                     verdict=verdict,
                 ).run(read_log(self.folder, verdict))
@@ -67,6 +71,14 @@ class FolderAudit:
             problem = str(error) or "its model does not fit in memory"
             raise InputError(f"cannot audit {self.folder.root}: {problem}") from None
         return verdict
+
+    def _ledger_topic_bytes(self) -> int:
+        path = topic_path(self.folder.log, Topic.LEDGER)
+        return path.stat().st_size if path.is_file() else 0
+
+    def _seems_cut(self) -> bool:
+        """Only an ended run has a model file, and a live one may end during the audit."""
+        return self.folder.model.is_file() and self._ledger_topic_bytes() == self._ledger_bytes
 
     def _summon(self, state: State) -> list[Witness]:
         _require_memory_for(state)
@@ -154,8 +166,7 @@ class FolderAudit:
 
     def _check_model_file(self, chain: Chain) -> None:
         verdict, path, standing = self._verdict, self.folder.model, chain.state.standing
-        is_last = all(witness.height <= chain.height for witness in self._witnesses)
-        if not (standing.ending and is_last):
+        if not verdict.ending:
             if path.is_file():
                 verdict.unchecked.append(f"{path.name}: the ledger does not reach the run's end.")
         elif path.is_file():

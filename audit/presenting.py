@@ -1,10 +1,10 @@
 """A verdict and a round's timeline, as text and as JSON."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from dppfl.audit.rounds import RoundReport
+from dppfl.audit.rounds import MODEL_CHECKS, RoundReport
 from dppfl.audit.verdict import Outcome, RoundSet, Verdict
 
 VERDICT_FORMAT = 1
@@ -20,43 +20,92 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def refusals(reasons: Mapping[str, int]) -> str:
+    return ", ".join(f"{times:,} {reason.replace('_', ' ')}" for reason, times in reasons.items())
+
+
 def headline(verdict: Verdict) -> str:
     if verdict.failure:
         return f"FAIL: {verdict.failure}"
-    proved = f"{counted(len(verdict.recomputed), 'model')} recomputed bit for bit"
-    if rounds := verdict.digests_only:
-        proved += f"; {rounds} rest{'s' * (len(rounds) == 1)} on digests alone"
     if verdict.outcome is Outcome.PASS:
-        return f"PASS: {proved}."
-    return f"INCOMPLETE: nothing is wrong as far as the log goes, with {proved}."
+        return f"PASS: {models_checked(verdict)}."
+    if verdict.missing:
+        why = "nothing wrong was found, but something is missing"
+    elif verdict.unfinished:
+        why = "the run has not ended, and nothing wrong was found so far"
+    else:
+        why = "the signatures and decisions hold"
+    return f"INCOMPLETE: {why}; {models_checked(verdict)}."
 
 
-def missing_lines(verdict: Verdict) -> list[str]:
-    unfinished = f"The end of the run: {verdict.unfinished}. It is going, stopped or cut short."
-    return [unfinished] * bool(verdict.unfinished) + [str(gap) for gap in verdict.missing]
+def models_checked(verdict: Verdict) -> str:
+    if not verdict.reads_vectors:
+        return "no vector was read, so no model was recomputed"
+    if not (verdict.chain and verdict.chain.state.standing.committed):
+        return "the log has no committed round, so no model was recomputed"
+    done = len(verdict.recomputed)
+    said = [f"{counted(done, 'model')} recomputed bit for bit" if done else "no model recomputed"]
+    if pruned := verdict.digests_only:
+        said.append(f"{pruned.briefly()} pruned, and not recomputed")
+    if lacking := verdict.lacking_vectors:
+        said.append(f"{lacking.briefly()} not recomputed, for lack of a vector")
+    return "; ".join(said)
+
+
+def where_it_stands(verdict: Verdict) -> str | None:
+    """For a log that does not reach the run's end."""
+    if verdict.stopped or verdict.ending:
+        return None
+    if verdict.chain is None:
+        return "The ledger has no entry."
+    if verdict.is_going:
+        course = "cannot go on by itself" if verdict.chain.state.round.halt else "is still going"
+        return f"The run {course}, as far as this log tells: {verdict.unfinished}."
+    last = verdict.unfinished or "the run had ended, but the ledger goes on"
+    return f"The log stops short of the run's end. At its last entry, {last}."
+
+
+def model_role(verdict: Verdict) -> str:
+    """What `standing.result` is to the run, as far as the audit can tell."""
+    is_best = verdict.chain and verdict.chain.state.standing.best_model
+    if verdict.failure:
+        return "the best of those checked" if is_best else "the last one checked"
+    if verdict.ending:
+        return "the best model" if is_best else "the final model"
+    return "the best so far" if is_best else "the latest so far"
+
+
+def opening_lines(verdict: Verdict) -> Iterator[str]:
+    yield headline(verdict)
+    if verdict.stopped:
+        yield f"The audit stopped there, having checked {verdict.closed_rounds}."
+    elif stands := where_it_stands(verdict):
+        yield stands
 
 
 def verdict_lines(verdict: Verdict) -> Iterator[str]:
-    yield headline(verdict)
+    yield from opening_lines(verdict)
     if chain := verdict.chain:
         standing, tally = chain.state.standing, verdict.events
-        refused = sum(reasons.total() for reasons in tally.refused.values())
-        rounds = [f"{standing.committed} of {standing.rounds} committed"]
+        scope = " before the audit stopped" if verdict.stopped else ""
+        planned = "" if verdict.stopped else f" of {standing.rounds}"
+        rounds = [f"{standing.committed}{planned} committed{scope}"]
         rounds += [f"{verdict.skipped} skipped"] * bool(verdict.skipped)
-        rounds += [f"ended: {standing.ending.words}"] if standing.ending else []
+        rounds += [f"ended: {verdict.ending.words}"] if verdict.ending else []
+        model = standing.result
+        role = f"round {model.round}, {model_role(verdict)}" if model.round else "the initial one"
         yield ""
         yield f"Federation  {chain.state.charter.federation.hex()}"
-        yield f"Ledger      {chain.height:,} sound entries, head {chain.head.hex()[:16]}"
+        yield f"Ledger      {chain.height:,} sound entries{scope}, head {chain.head.hex()[:16]}"
         yield f"Rounds      {'; '.join(rounds)}"
-        yield f"Model       {standing.model.digest.hex()}"
+        yield f"Model       {model.digest.hex()} ({role})"
         yield (
             f"Events      {tally.named:,} named by the ledger, {tally.unnamed:,} others,"
-            f" {tally.duplicates:,} repeated, {refused:,} refused;"
-            f" {counted(verdict.spare_vectors, 'unused vector')}"
+            f" {tally.duplicates:,} repeated, {tally.refused_count:,} refused;"
+            f" {counted(verdict.spare_vectors, 'unused vector')}{scope}"
         )
-    if not verdict.failure:
-        unlisted = verdict.missing_count - len(verdict.missing)
-        yield from _section("Missing", missing_lines(verdict), unlisted)
+    unlisted = verdict.missing_count - len(verdict.missing)
+    yield from _section("Missing", map(str, verdict.missing), unlisted)
     yield from _section(
         "Tampering, which was left out of the sums",
         (
@@ -67,10 +116,7 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
     )
     yield from _section(
         "Refused events, by the sender that they claim",
-        (
-            f"{sender}: " + ", ".join(f"{n:,} {r.replace('_', ' ')}" for r, n in reasons.items())
-            for sender, reasons in verdict.events.refused.items()
-        ),
+        (f"{sender}: {refusals(reasons)}" for sender, reasons in verdict.events.refused.items()),
     )
     gated_out = (f"{name}: {rounds}" for name, rounds in verdict.gated_out.items())
     yield from _section("Clients whose cohort's sum scored too badly to count", gated_out)
@@ -80,7 +126,7 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
     if not verdict.failure:
         yield from _section("Also checked", verdict.checked)
         yield from _section("Taken on trust", verdict.trusted)
-        yield from _section("Not checked", verdict.unchecked)
+    yield from _section("Not checked", verdict.unchecked)
 
 
 def _section(title: str, lines: Iterable[str], unlisted: int = 0) -> Iterator[str]:
@@ -100,17 +146,20 @@ def verdict_json(verdict: Verdict) -> dict[str, Any]:
         "verdict": verdict.outcome,
         "summary": headline(verdict),
         "failure": verdict.failure and asdict(verdict.failure),
+        "checked_through_round": len(verdict.closed_rounds),
         "unfinished": verdict.unfinished,
         "missing": [asdict(gap) for gap in verdict.missing],
         "missing_count": verdict.missing_count,
         "federation": chain and chain.state.charter.federation.hex(),
         "ledger_entries": chain.height if chain else 0,
         "ledger_head": chain and chain.head.hex(),
-        "model_digest": standing and standing.model.digest.hex(),
-        "ending": standing and standing.ending,
+        "model_digest": standing and standing.result.digest.hex(),
+        "model_round": standing and standing.result.round,
+        "ending": verdict.ending,
         "rounds_committed": standing.committed if standing else 0,
         "rounds_recomputed": verdict.recomputed.numbers(),
         "rounds_on_digests_alone": verdict.digests_only.numbers(),
+        "rounds_lacking_vectors": verdict.lacking_vectors.numbers(),
         "rounds_skipped": verdict.skipped.numbers(),
         "abandoned_seals": verdict.abandoned.numbers(),
         "unconfirmed_sums": [asdict(each) for each in verdict.unconfirmed_sums],
@@ -133,6 +182,7 @@ def round_json(report: RoundReport) -> dict[str, Any]:
         "number": report.number,
         "outcome": record.outcome if record else "open" if report.number else "genesis",
         "model_check": report.model_check,
+        "missing_events": report.missing_events,
         "counted": record.counted if record else (),
         "left_out": (record or report.round).dropped,
         "groups_by_wave": (record or report.round).waves,
@@ -144,6 +194,10 @@ def round_json(report: RoundReport) -> dict[str, Any]:
 def round_lines(report: RoundReport) -> Iterator[str]:
     told = round_json(report)
     yield f"Round {report.number}: {told['outcome']}"
+    if report.model_check:
+        yield f"  Its model was {MODEL_CHECKS[report.model_check]}."
+    if report.missing_events:
+        yield f"  The timeline and phases lack {counted(report.missing_events, 'missing event')}."
     width = max((len(moment.sender) for moment in report.timeline), default=0)
     for sent_ms, sender, kind, wave, standing, detail in report.timeline:
         mark = {"recorded": "*", "named": " ", "unnamed": "-"}[standing]
@@ -187,7 +241,8 @@ class ClientHistory:
         others = {reason: rounds.numbers() for reason, rounds in self.not_counted.items()}
         return {"name": self.name, "counted": self.counted.numbers(), "not_counted": others}
 
-    def lines(self) -> Iterator[str]:
-        yield f"{self.name} was counted in {self.counted or 'no round'}"
+    def lines(self, verdict: Verdict) -> Iterator[str]:
+        scope = "" if verdict.ending else f" (the audit checked {verdict.closed_rounds})"
+        yield f"{self.name} was counted in {self.counted}{scope}"
         for reason, rounds in self.not_counted.items():
             yield f"  not in {rounds}: {reason.replace('_', ' ')}"

@@ -18,10 +18,12 @@ from dppfl.audit.rounds import Moment, RoundReport
 from dppfl.audit.trust import Trust, Witness
 from dppfl.audit.verdict import FailedAuditError, Finding, Verdict
 from dppfl.protocol import closing_rules
+from dppfl.protocol.chain import Chain
 from dppfl.protocol.state import Round, Stage, State
 from dppfl.protocol.statements import Verifier
 from dppfl.protocol.vectors import ForEach, VectorError, VectorSource, in_order
 from dppfl.schemas.decisions import Commit, Order
+from dppfl.schemas.envelope import parse
 from dppfl.schemas.primitives import VectorRef
 from dppfl.schemas.reasons import HaltReason, Refusal
 from dppfl.schemas.topics import Topic
@@ -36,7 +38,7 @@ def replay(
     trust: Trust | None = None,
     on_round: OnRound | None = None,
 ) -> Verdict:
-    """Audit a log. Without `vectors`, every round rests on digests alone."""
+    """Audit a log. Without `vectors` no model is recomputed, so it cannot pass."""
     return Replay(vectors=vectors, trust=trust or Trust(), on_round=on_round).run(records)
 
 
@@ -65,6 +67,7 @@ class Replay:
     pruned_through: int = -1  # Up to this round, the log's keeper says that vectors were pruned.
     # Called once the records are read, so that a live run's other ledger is never the older.
     summon: Callable[[State], Sequence[Witness]] = lambda genesis: ()
+    seems_cut: Callable[[], bool] = lambda: False  # Asked last, of a ledger that has no end.
     in_memory: bool = False  # For a full disk: no temporary file, and memory grows with the log.
     verdict: Verdict = field(default_factory=Verdict)
 
@@ -73,6 +76,8 @@ class Replay:
         self._recomputer = Recomputer(self.vectors, self.each) if self.vectors else None
         self._detective = Detective(verdict)
         self._witnesses: Sequence[Witness] = ()
+        self._checked: Chain | None = None  # Up to the end of the last round that held.
+        verdict.reads_vectors = self.vectors is not None
         with contextlib.closing(EventIndex(in_memory=self.in_memory)) as self._index:
             self._index.fill(records, verdict.events)
             self._orders = self._new_sweep()
@@ -82,11 +87,18 @@ class Replay:
                     self._take(step)
                 self._finish(walk.junk)
             except FailedAuditError as error:
-                verdict.fail(error.finding)
+                self._stop(error.finding)
             except VectorError as error:
-                verdict.fail(about_vector(error.ref, Refusal.BAD_VECTOR, str(error)))
+                self._stop(about_vector(error.ref, Refusal.BAD_VECTOR, str(error)))
         self._state_limits()
         return verdict
+
+    def _stop(self, finding: Finding) -> None:
+        verdict = self.verdict
+        verdict.fail(finding)
+        verdict.stopped, verdict.chain = True, self._checked
+        verdict.checkpoint = verdict.unfinished = None
+        verdict.checked.clear()  # Fabric's blocks, for one, tell of later rounds too.
 
     def _new_sweep(self) -> Sweep:
         return Sweep(self._index, self.verdict.events, self._verifier, self._detective)
@@ -96,6 +108,7 @@ class Replay:
         self._report = RoundReport(number, step.entry.sent_ms, state, Round(number=number))
         self._sweep = self._new_sweep()
         self._vectors_named: dict[VectorRef, int] = {}  # With the height that names each.
+        self._unconfirmed: list[Finding] = []
 
     def _take(self, step: Step) -> None:
         before, state, decision = step.before, step.chain.state, step.decision
@@ -128,6 +141,7 @@ class Replay:
             report.record = state.record
             summed = self._check_commit(step, before) if before else set()
             self._close_round(summed)
+            self._checked = step.chain
             self._begin_round(state.round.number, step)
         self.verdict.chain, self.verdict.checkpoint = step.chain, step.entry.raw
 
@@ -142,32 +156,28 @@ class Replay:
             if len({mask_sum.sender for mask_sum in said}) < 2:
                 detail = f"no second holder confirmed holder set {holder_set} of pool {pool}"
                 finding = Finding("unconfirmed_sum", detail, number, "MaskSum", said[0].sender)
-                self.verdict.unconfirmed_sums.append(finding)
+                self._unconfirmed.append(finding)
         pools = closing_rules.pools_of(state, mask_sums)
         summed = [ref for pool in pools for ref in pool.vectors]
         for ref in filter(None, (*summed, commit.model, commit.moments)):
             self._vectors_named.setdefault(ref, step.entry.payload.height)
 
-        needed = (*summed, *state.standing.carried)
-        lost = [ref for ref in needed if not (self.vectors and self.vectors.has(ref))]
-        if self._recomputer and not lost:
+        if not (self.vectors and self._recomputer):
+            self._report.model_check = "unread"
+            return set()
+        lost = [ref for ref in (*summed, *state.standing.carried) if not self.vectors.has(ref)]
+        if not lost:
             self._recomputer.check_commit(step, state, pools)
             self._report.model_check = "recomputed"
-            self.verdict.recomputed.add(number)
             return set(summed)
-        if self.vectors and number > self.pruned_through:
+        if number > self.pruned_through:
             self._report.model_check = "missing"
             for ref in lost:
                 if ref.round <= self.pruned_through:  # Pruning keeps what the next round needs.
                     self._lack_vector(ref, step.entry.payload.height)
             return set()
         self._report.model_check = "digests"
-        self.verdict.digests_only.add(number)
-        if (
-            self.vectors
-            and self.trust.doubts_pruning
-            and not self.trust.covers(step.chain.height - 1)
-        ):
+        if self.trust.doubts_pruning and not self.trust.covers(step.chain.height - 1):
             detail = "its vectors were pruned, and no checkpoint of yours covers it"
             self._lack(step.entry.payload.height, Finding("pruned", detail, number))
         return set()
@@ -175,8 +185,13 @@ class Replay:
     def _close_round(self, summed: set[VectorRef]) -> None:
         report, verdict = self._report, self.verdict
         self._sweep.read(self._index.shelf(report.number), report.state, report)
+        # A damaged file was read up to the damage. What follows is unread, and not missing.
+        damage = verdict.failure
+        if damage and (self._sweep.wanted or damage.round == report.number):
+            raise FailedAuditError(damage)
         for height, gap in self._sweep.gaps(report.number):
             self._lack(height, gap)
+            report.missing_events += 1
         report.timeline.sort(key=lambda moment: moment.sent_ms)
         report.vectors = list(self._vectors_named)
         if self.vectors and self._recomputer:
@@ -188,14 +203,26 @@ class Replay:
                 elif ref.round > self.pruned_through:
                     self._lack_vector(ref, height)
 
-        if (record := report.record) and record.outcome != "committed":
-            closed = verdict.skipped if record.outcome == "skipped" else verdict.abandoned
-            closed.add(report.number)
+        if self.on_round:  # It may fail the round too.
+            self.on_round(report)
+        self._credit(report)
+
+    def _credit(self, report: RoundReport) -> None:
+        """Only a round that has passed every check enters the verdict."""
+        verdict = self.verdict
+        kinds = {
+            "recomputed": verdict.recomputed,
+            "digests": verdict.digests_only,
+            "missing": verdict.lacking_vectors,
+            "skipped": verdict.skipped,
+            "abandoned": verdict.abandoned,
+        }
+        if report.record and (kind := report.model_check or report.record.outcome) in kinds:
+            kinds[kind].add(report.number)
+        verdict.unconfirmed_sums += self._unconfirmed
         self._detective.examine_round(report)
         if report.round.halt is HaltReason.NONZERO_CHECK:
             verdict.unchecked.append(f"Round {report.number} halted on the committer's word.")
-        if self.on_round:
-            self.on_round(report)
 
     def _lack_vector(self, ref: VectorRef, height: int) -> None:
         detail = f"ledger entry {height} rests on it, but it is missing or cut short"
@@ -210,6 +237,8 @@ class Replay:
 
     def _finish(self, junk: Finding | None) -> None:
         verdict, chain = self.verdict, self.verdict.chain
+        if verdict.failure:  # A damaged file hides where the log ends.
+            raise FailedAuditError(verdict.failure)
         self.trust.check_end(chain.height if chain else 0)
         if chain is None:
             verdict.unfinished = "the ledger has no entry"
@@ -223,27 +252,58 @@ class Replay:
         self._orders.read(self._index.shelf(ORDER_SHELF), state, None)
         for height, gap in self._orders.gaps(None):
             self._lack(height, gap)
-        for stored in self._index.after(report.number):  # One at a time: there may be any number.
-            self._new_sweep().read([stored], state, None)
+        self._compare_ends(chain, junk)
+        self._read_later_rounds(report.number, state)
+
+    def _read_later_rounds(self, last: int, state: State) -> None:
+        unjudged = 0
+        for stored in self._index.after(last):  # One at a time: there may be any number.
+            if self.verdict.ending or parse(stored.raw).sender in state.roster.parties:
+                self._new_sweep().read([stored], state, None)
+            else:
+                unjudged += 1
+        if unjudged:
+            self.verdict.unchecked.append(
+                f"Events of later rounds whose senders may have enrolled since: {unjudged:,}."
+            )
+
+    def _compare_ends(self, chain: Chain, junk: Finding | None) -> None:
+        verdict = self.verdict
+        longer = [witness for witness in self._witnesses if witness.height > chain.height]
+        if longer and junk:
+            detail = f"it stands where ledger entry {chain.height} is due, and is {junk.detail}"
+            raise FailedAuditError(replace(junk, detail=detail))
+        verdict.ledger_goes_on = bool(longer)
+        if verdict.unfinished and not (verdict.lacks_named or self.seems_cut()):
+            verdict.is_going = True
+            torn = verdict.withdraw("cut_file")
+            verdict.unchecked += [f"A record that was being written to {t.place}." for t in torn]
         for witness in self._witnesses:
             counts = f"has {witness.height} decisions, and the ledger topic {chain.height}"
-            if witness.height > chain.height and junk:
-                detail = f"it stands where ledger entry {chain.height} is due, and is {junk.detail}"
-                raise FailedAuditError(replace(junk, detail=detail))
             if witness.height == chain.height:
                 verdict.checked.append(f"{witness.name} holds the same {chain.height} decisions.")
+            elif witness in longer and verdict.is_going:  # It was read later.
+                verdict.checked.append(f"{witness.name} begins with the same decisions.")
+                verdict.unchecked.append(f"The newest decisions: {witness.name} {counts}.")
             else:
                 verdict.lack(Finding("missing_entries", f"{witness.name} {counts}"))
 
     def _state_limits(self) -> None:
         verdict = self.verdict
         verdict.trusted += self.trust.assumptions()
-        if verdict.digests_only and self.vectors:
-            verdict.trusted.append(
-                f"The models of {verdict.digests_only} were audited before they were pruned."
-            )
+        if verdict.stopped:
+            closed = len(verdict.closed_rounds)
+            rest = f"Whatever follows round {closed}" if closed else "Every round"
+            verdict.unchecked.append(f"{rest}, and the final model's file: the audit stopped.")
+        if not self.vectors:
+            verdict.unchecked.append("Uploads, mask sums and models: no vector was read.")
+        if pruned := verdict.digests_only:
+            verdict.trusted.append(f"The models of {pruned} were audited before they were pruned.")
+            verdict.unchecked.append(f"The sums and models of {pruned}: their vectors were pruned.")
+        if lacking := verdict.lacking_vectors:
+            verdict.unchecked.append(f"The sums and models of {lacking}: a vector is missing.")
         verdict.unchecked += [
-            "Clients' updates, accuracies and sample counts, and the committer's scores: the log"
+            "Clients' updates, scores and sample counts, and the committer's scores: the log"
             " holds no data.",
             "Mask sums against their secret seeds: each rests on one of its signers being honest.",
             "Why a client was left out: the reasons are the coordinator's word.",

@@ -1,11 +1,13 @@
-// The two parts of the report that hold a value for every client in every round: the grid and the
-// view of one round. As markup, a million cells would take the browser many seconds.
+// The parts of the report that draw on every client's part in every round: the grid, and the views
+// of one round and of one client. As markup, a million cells would take the browser many seconds.
 "use strict";
 
 const byId = (id) => document.getElementById(id);
 const { names, outcomes, rounds } = JSON.parse(byId("data").textContent);
 const grid = byId("grid");
-const choosers = document.querySelectorAll(".chooser input");
+const [numberBox, slider] = document.querySelectorAll("#round input");
+const clientList = document.querySelector("#client select");
+const MOST_UNBOXED_GROUPS = 30;
 
 // A round's `cells` has one letter for each client.
 const FIRST_LETTER = "A".charCodeAt(0);
@@ -79,41 +81,106 @@ function waveOf(round, wave) {
       ", ",
       lost(client) ? element("s", "", names[client]) : names[client],
     ]);
-    list.append(element("li", broken ? "broken" : "", ...members.slice(1)));
+    const inWords = broken ? [element("span", "unseen", " (broken)")] : [];
+    list.append(element("li", broken ? "broken" : "", ...members.slice(1), ...inWords));
   }
   const heading = wave ? `Regrouping, wave ${wave}` : "Groups";
-  return [element("h3", "", `${heading} (${round.waves[wave].length})`), list];
+  const box = element("div", "", list);
+  if (list.childElementCount > MOST_UNBOXED_GROUPS) {
+    Object.assign(box, { className: "scroll", tabIndex: 0, role: "group", ariaLabel: heading });
+  }
+  return [element("h4", "", `${heading} (${list.childElementCount})`), box];
 }
 
-function show(number) {
+const item = (term, text) => element("li", "", element("b", "", term), `: ${text}`);
+
+// Such as "rounds 1–3, 7".
+function roundsInWords(some) {
+  const ranges = [];
+  for (const { number } of some) {
+    if (ranges.at(-1)?.[1] === number - 1) ranges.at(-1)[1] = number;
+    else ranges.push([number, number]);
+  }
+  const spans = ranges.map(([first, last]) => (first === last ? first : `${first}–${last}`));
+  return `${some.length === 1 ? "round" : "rounds"} ${spans.join(", ")}`;
+}
+
+// `number` is whatever the box holds: NaN for text, or a fraction.
+function showRound(number) {
   const round = rounds[number - rounds[0].number];
-  if (!round) return;
-  for (const chooser of choosers) chooser.value = number;
+  numberBox.ariaInvalid = String(!round);
+  if (!round) {
+    const absent = Number.isInteger(number) ? `Round ${number} is not on this page` : "That is no round's number";
+    byId("facts").replaceChildren(element("p", "doubt", `${absent}. The page has ${roundsInWords(rounds)}.`));
+    byId("groups").replaceChildren();
+    return;
+  }
+  slider.value = number;
+  if (numberBox.valueAsNumber !== number) numberBox.value = number;
   const leftOut = outcomes
     .filter((outcome) => outcome.isReason)
-    .map((outcome) => [outcome, names.filter((_, client) => outcomeOf(round, client) === outcome)])
+    .map((outcome) => [outcome.words, names.filter((_, client) => outcomeOf(round, client) === outcome)])
     .filter(([, clients]) => clients.length)
-    .map(([{ words }, clients]) => element("li", "", element("b", "", words), `: ${clients.join(", ")}`));
-  byId("detail").replaceChildren(
+    .map(([words, clients]) => item(words, clients.join(", ")));
+  byId("facts").replaceChildren(
+    element("h3", "", `Round ${number}`),
     ...round.facts.map((fact) => element("p", "", fact)),
-    ...(leftOut.length ? [element("h3", "", "Not counted"), element("ul", "scroll", ...leftOut)] : []),
-    ...round.waves.flatMap((_, wave) => waveOf(round, wave)),
-    element("p", "quiet", "Model after this round: ", element("code", "", round.model)),
   );
+  byId("groups").replaceChildren(
+    ...(leftOut.length ? [element("h4", "", "Not counted"), element("ul", "", ...leftOut)] : []),
+    ...round.waves.flatMap((_, wave) => waveOf(round, wave)),
+    element("p", "quiet", `Model after round ${number}: `, element("code", "", round.model)),
+  );
+}
+
+function showClient(client) {
+  clientList.selectedIndex = client;
+  const told = outcomes
+    .map((outcome) => [outcome.words, rounds.filter((round) => outcomeOf(round, client) === outcome)])
+    .filter(([, some]) => some.length)
+    .map(([words, some]) => item(words, roundsInWords(some)));
+  byId("client-rounds").replaceChildren(
+    element("h3", "", `${names[client]} in ${roundsInWords(rounds)}`),
+    element("ul", "", ...told),
+  );
+}
+
+// The choices go with the page's place in the browser's history, so Back finds them again.
+function remember() {
+  history.replaceState({ round: slider.valueAsNumber, client: clientList.value }, "");
+}
+
+function recall() {
+  const { round, client } = history.state ?? {};
+  showRound(rounds.some(({ number }) => number === round) ? round : rounds.at(-1).number);
+  showClient(Math.max(0, names.indexOf(client)));
 }
 
 function point(event) {
   const [round, client] = cellUnder(event);
   byId("pointed").textContent = `Round ${round.number}, ${names[client]}: ${outcomeOf(round, client).words}`;
-  if (event.type === "click") show(round.number);
+  if (event.type !== "click") return;
+  showRound(round.number);
+  showClient(client);
+  remember();
 }
 
+function followLink({ target }) {
+  if (target.dataset.round) showRound(Number(target.dataset.round));
+  if (target.dataset.client) showClient(names.indexOf(target.dataset.client));
+  if (target.closest("a")) remember();
+}
+
+for (const name of names) clientList.add(new Option(name));
+for (const view of document.querySelectorAll(".view")) view.hidden = false;
+for (const chooser of [numberBox, slider]) chooser.addEventListener("input", () => showRound(chooser.valueAsNumber));
+clientList.addEventListener("input", () => showClient(clientList.selectedIndex));
 grid.addEventListener("pointermove", point);
 grid.addEventListener("click", point);
-for (const chooser of choosers) chooser.addEventListener("input", () => show(chooser.valueAsNumber));
-byId("rounds").addEventListener("click", ({ target }) => {
-  if (target.dataset.round) show(Number(target.dataset.round));
-});
+addEventListener("click", followLink);
+addEventListener("change", remember);
+// A link within the page makes a new place in the history, which has no choices yet.
+addEventListener("popstate", () => (history.state ? recall() : remember()));
 new ResizeObserver(drawGrid).observe(grid);
 matchMedia("screen and (prefers-color-scheme: dark)").addEventListener("change", drawGrid);
-show(rounds.at(-1).number);
+recall();

@@ -3,20 +3,21 @@
 import base64
 import hashlib
 import statistics
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
 from dppfl.audit import report_charts as charts
-from dppfl.audit.presenting import counted
-from dppfl.audit.report_rounds import RoundRow, RunHistory, Spread
+from dppfl.audit.presenting import counted, model_role, refusals, where_it_stands
+from dppfl.audit.report_rounds import RunHistory, Spread
+from dppfl.audit.report_script_data import script_data
 from dppfl.audit.report_words import KINDS, REASONS, Measure, duration, size, some_of
-from dppfl.audit.rounds import PHASES
-from dppfl.audit.verdict import Verdict
+from dppfl.audit.rounds import MODEL_CHECKS, PHASES
+from dppfl.audit.verdict import RoundSet, Verdict
 from dppfl.protocol.state import State
 from dppfl.schemas.primitives import Role
 from dppfl.schemas.reasons import DropReason
@@ -35,75 +36,105 @@ _TRAFFIC = {
 }
 _OTHER_TRAFFIC = "other events"
 
-# What a cell of the grid can say.
-_ABSENT_FROM_ROSTER = "not enrolled yet, or revoked"
-_OUTCOMES = (_ABSENT_FROM_ROSTER, "uncommitted", "counted", "regrouped", *REASONS)
-_LETTERS = {outcome: chr(ord("A") + index) for index, outcome in enumerate(_OUTCOMES)}
+
+class Figure(NamedTuple):
+    name: str
+    value: str
+    note: str
 
 
 def as_page(title: str, history: RunHistory, verdict: Verdict) -> str:
     package = files("dppfl.audit")
-    page, style, script = (
-        (package / f"report.{suffix}").read_text("utf-8") for suffix in ("html", "css", "js")
-    )
+    style, script = ((package / f"report.{end}").read_text("utf-8") for end in ("css", "js"))
     templates = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FunctionLoader(lambda name: (package / name).read_text("utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    templates.filters.update(counted=counted, duration=duration, size=size, some_of=some_of)
-    return templates.from_string(page).render(
+    templates.filters.update(
+        counted=counted, duration=duration, refusals=refusals, size=size, some_of=some_of
+    )
+    # Nothing is told of a run whose audit stopped before it had checked one round.
+    chain = verdict.chain if history.rows or not verdict.stopped else None
+    return templates.get_template("report.html").render(
         title=title,
         written=datetime.now(UTC),
         style=style,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         verdict=verdict,
-        run=verdict.chain and _RunView(verdict.chain.state, history),
+        stands=where_it_stands(verdict),
+        last_decision=history.last_decision,
+        run=chain and _RunView(chain.state, history, verdict),
         kinds=KINDS,
         reasons=REASONS,
+        model_checks=MODEL_CHECKS,
     )
 
 
 class _RunView:
     """What the template shows of a run."""
 
-    def __init__(self, state: State, history: RunHistory) -> None:
+    def __init__(self, state: State, history: RunHistory, verdict: Verdict) -> None:
+        self._verdict = verdict
         self.state, self.rows, self.totals = state, history.rows, history.clients
         parties = state.roster.parties
         self.names = [name for name, party in parties.items() if party.role is Role.CLIENT]
         self.names.sort(key=lambda name: parties[name].index)
         self.committed = [row for row in self.rows if row.outcome == "committed"]
         self.detailed = self.rows[-min(MOST_ROUNDS_IN_DETAIL, MOST_CELLS // len(self.names)) :]
-        self._scores = {
-            "validation": [row.validation_score for row in self.rows],
-            "test": [row.test_score for row in self.rows],
-        }
-        known = (score for each in self._scores.values() for score in each if score is not None)
-        self.measure = Measure.of(state.charter.metadata, known)
+        self.measure = Measure.of(state.charter)
+        # Empty if the rounds below are the whole run.
+        self.scope = "" if verdict.ending or not self.rows else str(verdict.closed_rounds)
+        self.lacking_events = RoundSet.of(row.round for row in self.rows if row.missing_events)
+        self.recovered = RoundSet.of(row.round for row in self.rows if row.recovered_sums)
         self.seconds = {p: [row.seconds.get(p, 0.0) for row in self.rows] for p in PHASES}
         self.traffic = {n: [row.bytes[t] for row in self.rows] for t, n in _TRAFFIC.items()}
         self.traffic[_OTHER_TRAFFIC] = [
             row.total_bytes - sum(row.bytes[topic] for topic in _TRAFFIC) for row in self.rows
         ]
 
-    def figures(self) -> Iterator[tuple[str, str]]:
-        standing = self.state.standing
-        yield "Rounds committed", f"{standing.committed:,} of {standing.rounds:,}"
-        for last in self.committed[-1:]:
-            if last.test_score is not None:
-                yield f"{self.measure.name}, test", self.measure.value(last.test_score)
-            elif last.validation_score is not None:
-                yield f"{self.measure.name}, validation", self.measure.value(last.validation_score)
-            mean = statistics.fmean(len(row.counted) for row in self.committed)
-            yield "Counted a round", f"{round(mean, 1):,g} of {len(self.names):,}"
-        if standing.privacy_spent:
-            yield "Highest ε spent", f"{max(standing.privacy_spent.values())[0]:.3g}"
+    def figures(self) -> Iterator[Figure]:
+        standing, scope = self.state.standing, self.scope
+        if self._verdict.stopped:
+            yield Figure("Rounds checked", f"{len(self.rows):,}", "the audit stopped there")
+        else:
+            committed = f"{standing.committed:,} of {standing.rounds:,}"
+            yield Figure("Rounds committed", committed, "in this log" if scope else "")
+        if self.committed:
+            yield from self._headline_score()
+            counts = statistics.fmean(len(row.counted) for row in self.committed)
+            enrolled = statistics.fmean(len(row.enrolled) for row in self.committed)
+            share = f"{round(counts, 1):,g} of {round(enrolled, 1):,g}"
+            yield Figure("Counted a round", share, scope)
+        if standing.privacy_spent:  # In a run that is going, the open round has spent too.
+            highest = f"{max(standing.privacy_spent.values())[0]:.3g}"
+            so_far = scope if self._verdict.stopped else scope and "in this log"
+            yield Figure("Highest ε spent", highest, so_far)
         if self.rows:
-            yield "Time", duration(sum(row.total_seconds for row in self.rows))
-            yield "Sent", size(sum(row.total_bytes for row in self.rows))
+            yield Figure("Time", duration(sum(row.total_seconds for row in self.rows)), scope)
+            sent = size(sum(row.total_bytes for row in self.rows))
+            yield Figure("Sent, at least" if self.lacking_events else "Sent", sent, scope)
+
+    def _headline_score(self) -> Iterator[Figure]:
+        number = self.state.standing.result.round
+        row = next(row for row in self.committed if row.round == number)
+        note = f"round {number:,}, {model_role(self._verdict)}"
+        for on, score in (("Test", row.test_score), ("Validation", row.validation_score)):
+            if score is not None:
+                yield Figure(f"{on} {self.measure.words}", self.measure.value(score), note)
+                return
 
     def score_chart(self) -> charts.Chart | None:
-        return charts.lines(self._scores, self.measure.tick)
+        scores = {
+            "validation": [row.validation_score for row in self.rows],
+            "test": [row.test_score for row in self.rows],
+        }
+        known = (score for each in scores.values() for score in each if score is not None)
+        return charts.lines(scores, self.measure.ticks(known))
 
     def time_chart(self) -> charts.Chart | None:
         return charts.bars(self.seconds, lambda seconds: f"{seconds:g} s")
@@ -121,19 +152,15 @@ class _RunView:
 
     def reasons(self) -> list[tuple[DropReason, int, list[str]]]:
         """Each reason, how often it was given, and to whom, the most frequent first."""
-        given = {
-            reason: Counter({name: each.dropped[reason] for name, each in self.totals.items()})
-            for reason in REASONS
-        }
+        given: defaultdict[DropReason, Counter[str]] = defaultdict(Counter)
+        for name in self.names:
+            for reason, rounds in self.totals[name].dropped.items():
+                given[reason][name] = len(rounds)
         found = [
-            (reason, times.total(), self._most_often(times))
+            (reason, times.total(), [name for name, _ in times.most_common()])
             for reason, times in given.items()
-            if times.total()
         ]
         return sorted(found, key=lambda each: -each[1])
-
-    def _most_often(self, times: Mapping[str, int]) -> list[str]:
-        return sorted((name for name in self.names if times[name]), key=lambda name: -times[name])
 
     def cohort_verdicts(self) -> Counter[tuple[int, str]]:
         return Counter((each.cohort, each.verdict) for row in self.rows for each in row.cohorts)
@@ -156,76 +183,7 @@ class _RunView:
         return [kind for kind in KINDS if kind in seen]
 
     def script_data(self) -> dict[str, Any]:
-        places = {name: place for place, name in enumerate(self.names)}
-        return {
-            "names": self.names,
-            "outcomes": [_described(outcome) for outcome in _OUTCOMES],
-            "rounds": [
-                {
-                    "number": row.round,
-                    "facts": list(self._facts(row)),
-                    "cells": self._cells(row),
-                    "waves": [[[places[n] for n in group] for group in w] for w in row.groups],
-                    "model": row.model,
-                }
-                for row in self.detailed
-            ],
-        }
-
-    def _cells(self, row: RoundRow) -> str:
-        cells = dict.fromkeys(self.names, _LETTERS[_ABSENT_FROM_ROSTER])
-        if row.outcome != "committed":
-            cells.update(dict.fromkeys(row.enrolled, _LETTERS["uncommitted"]))
-        cells.update(dict.fromkeys(row.counted, _LETTERS["counted"]))
-        cells.update(dict.fromkeys(row.regrouped.intersection(row.counted), _LETTERS["regrouped"]))
-        cells.update((name, _LETTERS[reason]) for name, reason in row.dropped.items())
-        return "".join(cells[name] for name in self.names)
-
-    def _facts(self, row: RoundRow) -> Iterator[str]:
-        score = self.measure.value
-        if row.outcome == "committed":
-            scores = (("validation", row.validation_score), ("test", row.test_score))
-            known = ", ".join(f"{on} {score(value)}" for on, value in scores if value is not None)
-            clients = f"{len(row.counted):,} of {counted(len(row.enrolled), 'client')}"
-            yield f"Committed with {clients}." + (known and f" {self.measure.name}: {known}.")
-        elif row.skip_reason:
-            yield f"Skipped: {row.skip_reason.words}. The model stayed as it was."
-        else:
-            yield "Sealed, then abandoned by the operator. The model stayed as it was."
-        phases = ", ".join(f"{phase} {duration(each)}" for phase, each in row.seconds.items())
-        yield f"It took {duration(row.total_seconds)} ({phases}) and {size(row.total_bytes)}."
-        if row.capped:
-            yield f"Weight capped at half the total: {some_of(row.capped)}."
-        if row.lost_members:
-            yield f"Committee members that did not answer: {', '.join(row.lost_members)}."
-        if row.recovered_sums:
-            yield f"A stand-in holder published {counted(row.recovered_sums, 'mask sum')}."
-        if row.unconfirmed_sums:
-            yield f"Unconfirmed, with one signer only: {counted(row.unconfirmed_sums, 'mask sum')}."
-        if row.cohorts:
-            yield f"The old model's hold-out score was {score(row.holdout_score)}."
-        for verdict in ("rejected", "accepted"):
-            told = [
-                f"{each.cohort} ({score(each.score_alone)} alone"
-                + (")" if each.score_joined is None else f", {score(each.score_joined)} joined)")
-                for each in row.cohorts
-                if each.verdict == verdict
-            ]
-            if told:
-                yield f"Cohorts {verdict}: {some_of(told)}."
-
-
-def _described(outcome: str) -> dict[str, object]:
-    if outcome in KINDS:
-        return {"kind": outcome, "words": KINDS[outcome]}
-    if not isinstance(outcome, DropReason):
-        return {"words": outcome}
-    return {
-        "kind": REASONS[outcome][0],
-        "words": outcome.words,
-        "isReason": True,
-        "leavesGroup": outcome is not DropReason.COHORT_REJECTED,
-    }
+        return script_data(self.detailed, self.names, self.measure)
 
 
 def _spread_chart(spreads: Sequence[Spread | None]) -> charts.Chart | None:

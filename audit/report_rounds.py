@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -10,7 +10,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from dppfl.audit.rounds import RoundReport
+from dppfl.audit.rounds import ModelCheck, RoundReport
+from dppfl.audit.verdict import RoundSet
 from dppfl.protocol.state import Names, RoundRecord
 from dppfl.schemas.reasons import DropReason, SkipReason
 from dppfl.schemas.topics import LOGGED_TOPICS
@@ -60,7 +61,8 @@ class RoundRow(Struct, frozen=True, kw_only=True):
     seconds: dict[str, float]
     bytes: dict[str, int]
     model: str
-    model_check: str | None
+    model_check: ModelCheck | None
+    missing_events: int
 
     @property
     def total_seconds(self) -> float:
@@ -79,8 +81,10 @@ class RoundRow(Struct, frozen=True, kw_only=True):
 class ClientTotals:
     rounds: int = 0
     counted: int = 0
-    dropped: Counter[DropReason] = field(default_factory=Counter)
-    reported_accuracy: float | None = None  # The latest.
+    dropped: defaultdict[DropReason, RoundSet] = field(
+        default_factory=lambda: defaultdict(RoundSet)
+    )
+    reported_score: float | None = None  # The latest.
 
 
 class RunHistory:
@@ -89,8 +93,11 @@ class RunHistory:
     def __init__(self) -> None:
         self.rows: list[RoundRow] = []
         self.clients: defaultdict[str, ClientTotals] = defaultdict(ClientTotals)
+        self.last_decision: datetime | None = None
 
     def add(self, report: RoundReport) -> None:
+        if decided := [each.sent_ms for each in report.timeline if each.standing == "recorded"]:
+            self.last_decision = _time(max(decided))
         if (record := report.record) is None:
             return
         state = report.state
@@ -105,9 +112,9 @@ class RunHistory:
         for name in record.counted:
             self.clients[name].counted += 1
         for name, reason in record.dropped.items():
-            self.clients[name].dropped[reason] += 1
+            self.clients[name].dropped[reason].add(record.number)
         for name, entrant in report.round.entrants.items():
-            self.clients[name].reported_accuracy = entrant.accuracy
+            self.clients[name].reported_score = entrant.accuracy
 
 
 def _row(report: RoundReport, record: RoundRecord, enrolled: Collection[str]) -> RoundRow:
@@ -121,7 +128,7 @@ def _row(report: RoundReport, record: RoundRecord, enrolled: Collection[str]) ->
         round=record.number,
         outcome=record.outcome,
         skip_reason=record.skip_reason,
-        began=_EPOCH + timedelta(milliseconds=min(report.began_ms, _LAST_MS)),
+        began=_time(report.began_ms),
         validation_score=record.score,
         test_score=record.test_score,
         enrolled=in_order(enrolled),
@@ -140,7 +147,12 @@ def _row(report: RoundReport, record: RoundRecord, enrolled: Collection[str]) ->
         bytes={str(topic): sent[topic] for topic in LOGGED_TOPICS},
         model=record.model.hex(),
         model_check=report.model_check,
+        missing_events=report.missing_events,
     )
+
+
+def _time(unix_ms: int) -> datetime:
+    return _EPOCH + timedelta(milliseconds=min(unix_ms, _LAST_MS))
 
 
 def _shared(names: Iterable[str]) -> Names:

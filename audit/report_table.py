@@ -2,12 +2,15 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable
 from operator import attrgetter
 
 import msgspec
 
+from dppfl.audit.presenting import opening_lines
 from dppfl.audit.report_rounds import RoundRow, RunHistory
+from dppfl.audit.report_words import Measure
 from dppfl.audit.rounds import PHASES
 from dppfl.audit.verdict import Verdict
 from dppfl.schemas.topics import LOGGED_TOPICS
@@ -53,24 +56,40 @@ _COLUMNS: dict[str, Column] = {
     **_plain("model", "model_check"),
     "counted_clients": lambda row: " | ".join(row.counted),
     "dropped_clients": lambda row: " | ".join(f"{n} ({why})" for n, why in row.dropped.items()),
+    **_plain("missing_events"),
 }
 
+# Where a spreadsheet would begin a formula. Some split a line at semicolons.
+_FORMULA = re.compile(r'(^|;)(?=[\s"]*[=+@-])')
 
-def as_csv(history: RunHistory) -> str:
+
+def _score_name(verdict: Verdict) -> str | None:
+    return Measure.of(verdict.chain.state.charter).name if verdict.chain else None
+
+
+def as_csv(history: RunHistory, verdict: Verdict) -> str:
+    """Each row repeats the score's name and the verdict, since a CSV has no other place."""
+    name = _FORMULA.sub(r"\1'", _score_name(verdict) or "")
+    of_the_run = {"score_name": name, "audit": verdict.outcome}
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(_COLUMNS)
-    writer.writerows([column(row) for column in _COLUMNS.values()] for row in history.rows)
+    writer.writerow([*_COLUMNS, *of_the_run])
+    for row in history.rows:
+        writer.writerow([*(column(row) for column in _COLUMNS.values()), *of_the_run.values()])
     return text.getvalue()
 
 
 def as_json(history: RunHistory, verdict: Verdict) -> str:
+    state = verdict.chain.state if verdict.chain else None
     table = {
         "format": TABLE_FORMAT,
         "version": TABLE_VERSION,
-        "federation": verdict.chain and verdict.chain.state.charter.federation.hex(),
+        "federation": state and state.charter.federation.hex(),
         "audit": verdict.outcome,
-        "ending": verdict.chain and verdict.chain.state.standing.ending,
+        "summary": " ".join(opening_lines(verdict)),
+        "ending": verdict.ending,
+        "score_name": _score_name(verdict),
+        "model_round": state.standing.result.round if state and not verdict.failure else None,
         "rounds": history.rows,
     }
     return msgspec.json.encode(table).decode() + "\n"

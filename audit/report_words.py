@@ -1,12 +1,15 @@
 """How the report's page words reasons, scores and quantities."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from rich.filesize import decimal
 
+from dppfl.audit.presenting import printable
+from dppfl.protocol.state import Charter
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.reasons import DropReason
+from dppfl.schemas.scores import ACCURACY, UNNAMED, score_value
 
 # The kinds of cell in the grid. Each is also the name of a colour in the style sheet.
 KINDS = {
@@ -45,36 +48,43 @@ REASONS = {
 
 @dataclass(frozen=True)
 class Measure:
+    """What a run's scores measure."""
+
     name: str
-    note: str
-    in_percent: bool
+    column: str | None  # Of a table, which the model predicts.
 
     @classmethod
-    def of(cls, metadata: str, scores: Iterable[float]) -> "Measure":
-        """Only a table's schema says what a score measures. Others are taken for accuracies."""
-        if metadata.startswith("{"):  # Spares other runs the import of pandas.
-            from dppfl.learning.table_schema import Classes, Schema
+    def of(cls, charter: Charter) -> "Measure":
+        """Where the genesis has no name for the score, a table's schema still tells it."""
+        name = charter.terms.score_name
+        if not charter.metadata.startswith("{"):  # Spares other runs the import of pandas.
+            return cls(name, None)
+        from dppfl.learning.table_schema import Classes, Schema
 
-            try:
-                label = Schema.from_text(metadata, "The run").label
-            except InputError:  # A task's own metadata may be any text.
-                pass
-            else:
-                note = f"The model predicts the column “{label.name}”."
-                is_classes = isinstance(label, Classes)
-                return cls("Accuracy" if is_classes else "R²", note, in_percent=is_classes)
-        if all(0 <= score <= 1 for score in scores):
-            note = "Or the task's own metric, such as R² for a regression."
-            return cls("Accuracy", note, in_percent=True)
-        return cls("Score", "The task's own metric. Higher is better.", in_percent=False)
+        try:
+            label = Schema.from_text(charter.metadata, "The run").label
+        except InputError:  # A task's own metadata may be any text.
+            return cls(name, None)
+        if name == UNNAMED:
+            name = ACCURACY if isinstance(label, Classes) else "R²"
+        return cls(name, label.name)
+
+    @property
+    def words(self) -> str:
+        return printable(self.name)
+
+    @property
+    def heading(self) -> str:
+        """A task's own name keeps its case, which may matter: mAP is not MAP."""
+        return self.name.capitalize() if self.name in (ACCURACY, UNNAMED) else self.words
 
     def value(self, score: float | None) -> str:
-        if score is None:
-            return "–"
-        return f"{score:.2%}" if self.in_percent else f"{score:.4g}"
+        return "–" if score is None else score_value(self.name, score)
 
-    def tick(self, score: float) -> str:
-        return f"{100 * score:g}%" if self.in_percent else f"{score:g}"
+    def ticks(self, scores: Iterable[float]) -> Callable[[float], str]:
+        if all(self.value(score).endswith("%") for score in scores):
+            return lambda score: f"{100 * score:g}%"
+        return "{:g}".format
 
 
 def duration(seconds: float) -> str:

@@ -11,8 +11,13 @@ from dppfl.schemas.topics import Topic
 
 PHASES = ("open", "ready", "escrow", "upload", "recover", "commit")
 
-# recomputed: bit for bit. digests: its vectors were pruned, or not asked for. missing: one is lost.
-ModelCheck = Literal["recomputed", "digests", "missing"]
+ModelCheck = Literal["recomputed", "digests", "missing", "unread"]
+MODEL_CHECKS: dict[ModelCheck, str] = {
+    "recomputed": "recomputed",
+    "digests": "not recomputed: pruned",
+    "missing": "not recomputed: a vector is missing",
+    "unread": "not recomputed: no vector was read",
+}
 
 
 class Moment(NamedTuple):
@@ -35,6 +40,7 @@ class RoundReport:
     head: bytes = b""  # Of the chain, with the round's last decision.
     record: RoundRecord | None = None  # None for the genesis, and for a round still open.
     model_check: ModelCheck | None = None  # None unless the round committed.
+    missing_events: int = 0  # Named by its decisions. The bytes and the timeline lack them.
     gate: Gate | None = None  # With cohorts: the hold-out scores, one for each of `pools`.
     pools: tuple[Names, ...] = ()
     timeline: list[Moment] = field(default_factory=list)  # In order of time.

@@ -1,10 +1,12 @@
 """What an audit concludes."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from dppfl.protocol.chain import Chain
+from dppfl.schemas.reasons import Ending
 
 MOST_LISTED_GAPS = 100
 
@@ -57,6 +59,17 @@ class RoundSet:
         else:
             self.ranges.append([number, number])
 
+    @classmethod
+    def of(cls, numbers: Iterable[int]) -> "RoundSet":
+        rounds = cls()
+        for number in numbers:
+            rounds.add(number)
+        return rounds
+
+    @classmethod
+    def through(cls, last: int) -> "RoundSet":
+        return cls([[1, last]] if last else [])
+
     def numbers(self) -> list[int]:
         return [number for first, last in self.ranges for number in range(first, last + 1)]
 
@@ -64,8 +77,15 @@ class RoundSet:
         return sum(last - first + 1 for first, last in self.ranges)
 
     def __str__(self) -> str:
-        spans = (str(first) if first == last else f"{first}–{last}" for first, last in self.ranges)
-        return f"round{'s' * (len(self) != 1)} {', '.join(spans)}"
+        return self.briefly(len(self.ranges))
+
+    def briefly(self, most_ranges: int = 10) -> str:
+        if not self.ranges:
+            return "no round"
+        shown, rest = self.ranges[:most_ranges], len(RoundSet(self.ranges[most_ranges:]))
+        spans = (str(first) if first == last else f"{first}–{last}" for first, last in shown)
+        more = f" and {rest:,} more" if rest else ""
+        return f"round{'s' * (len(self) != 1)} {', '.join(spans)}{more}"
 
 
 @dataclass
@@ -77,22 +97,33 @@ class Tally:
     duplicates: int = 0
     refused: dict[str, Counter[str]] = field(default_factory=dict)  # By claimed sender and reason.
 
+    @property
+    def refused_count(self) -> int:
+        return sum(reasons.total() for reasons in self.refused.values())
+
     def refuse(self, sender: str, reason: str) -> None:
         self.refused.setdefault(sender, Counter())[reason] += 1
 
 
 @dataclass
 class Verdict:
-    chain: Chain | None = None  # As far as it holds. None if the log has no genesis.
+    """It describes the rounds that were checked, and no others."""
+
+    chain: Chain | None = None  # As far as it was checked. None without a sound genesis.
     checkpoint: bytes | None = None  # The committer's signed entry for the chain's head.
     failure: Finding | None = None
+    stopped: bool = False  # The failure ended the replay, so later rounds were not looked at.
+    reads_vectors: bool = True
     missing: list[Finding] = field(default_factory=list)
     missing_count: int = 0
     lacks_named: bool = False  # As opposed to a torn tail, or a file that is yet to be written.
     unfinished: str | None = None  # Where the run stands, if the ledger stops before its end.
+    is_going: bool = False  # Unfinished, with no sign of a cut. It may have been interrupted.
+    ledger_goes_on: bool = False  # Another copy of the ledger is longer than the log's.
 
     recomputed: RoundSet = field(default_factory=RoundSet)
-    digests_only: RoundSet = field(default_factory=RoundSet)
+    digests_only: RoundSet = field(default_factory=RoundSet)  # Pruned.
+    lacking_vectors: RoundSet = field(default_factory=RoundSet)
     skipped: RoundSet = field(default_factory=RoundSet)
     abandoned: RoundSet = field(default_factory=RoundSet)
     unconfirmed_sums: list[Finding] = field(default_factory=list)
@@ -109,12 +140,24 @@ class Verdict:
     def outcome(self) -> Outcome:
         if self.failure:
             return Outcome.FAIL
-        return Outcome.INCOMPLETE if self.missing or self.unfinished else Outcome.PASS
+        is_partial = self.missing or self.unfinished or not self.reads_vectors
+        return Outcome.INCOMPLETE if is_partial else Outcome.PASS
+
+    @property
+    def closed_rounds(self) -> RoundSet:
+        """Those that the audit followed to their end."""
+        return RoundSet.through(self.chain.state.round.number - 1 if self.chain else 0)
+
+    @property
+    def ending(self) -> Ending | None:
+        """An ended run can be extended, so only the ledger's last entry tells how it ended."""
+        is_known = not (self.stopped or self.ledger_goes_on)
+        return self.chain.state.standing.ending if self.chain and is_known else None
 
     @property
     def is_whole_so_far(self) -> bool:
         """Whether all that the ledger names was there and sound, though the run may be going."""
-        return not (self.failure or self.lacks_named)
+        return self.reads_vectors and not (self.failure or self.lacks_named)
 
     def fail(self, finding: Finding) -> None:
         self.failure = self.failure or finding
@@ -126,3 +169,10 @@ class Verdict:
         self.missing_count += 1
         if len(self.missing) < MOST_LISTED_GAPS:
             self.missing.append(finding)
+
+    def withdraw(self, reason: str) -> list[Finding]:
+        """Takes back the gaps of one kind."""
+        withdrawn = [gap for gap in self.missing if gap.reason == reason]
+        self.missing = [gap for gap in self.missing if gap.reason != reason]
+        self.missing_count -= len(withdrawn)
+        return withdrawn

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import ml_dtypes
@@ -49,6 +50,20 @@ class Drift:
 
     def metadata(self):
         return "drift"
+
+
+class Held(Drift):
+    """Client 2 trains in round 2 only once it is let go."""
+
+    def __init__(self):
+        super().__init__()
+        self.waiting, self.released = threading.Event(), threading.Event()
+
+    def train(self, weights, context):
+        if (context.round, context.client) == (2, 2):
+            self.waiting.set()
+            self.released.wait(120)
+        return super().train(weights, context)
 
 
 def cli(*arguments):

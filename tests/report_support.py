@@ -1,7 +1,10 @@
 """Small real runs for the report's tests."""
 
+import re
+
 import numpy as np
-from audit_support import Drift, Run
+from audit_support import Drift, Run, cli
+from markupsafe import Markup
 
 from dppfl.audit.report_rounds import RunHistory
 from dppfl.schemas.errors import RunError
@@ -21,6 +24,18 @@ class Troubled(Drift):
 
     def privacy_spent(self, context):
         return 0.5 * context.round + 0.125 * context.client, 1e-5
+
+    def score_name(self):
+        return "accuracy"
+
+
+class Named(Drift):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def score_name(self):
+        return self.name
 
 
 class Broken(Drift):
@@ -49,6 +64,13 @@ def stopped_run(root):
     except RunError:
         return Run.at(root)
     raise AssertionError("a run with no working client went on")
+
+
+def page_of(run, *options, exit_code=0):
+    """The words on the run's page."""
+    assert cli("report", run.root, *options).exit_code == exit_code
+    body = (run.root / "report.html").read_text("utf-8").partition("<body>")[2]
+    return Markup(re.sub("<(?=d[dt]|t[dh]|li)", " <", body.partition("<script")[0])).striptags()
 
 
 def history_of(run):

@@ -13,7 +13,7 @@ import time
 
 import numpy as np
 import pytest
-from audit_support import Drift, Run, cli, cli_json, contents
+from audit_support import Held, Run, cli, cli_json, contents
 
 from dppfl.audit import pruning
 from dppfl.audit.archive import FORMAT
@@ -158,20 +158,6 @@ def test_a_ledger_whose_tables_are_endless_views_is_refused(run):
     assert run.audit().failure.reason == "damaged_ledger"
 
 
-class Held(Drift):
-    """Client 2 trains in round 2 only once it is let go."""
-
-    def __init__(self):
-        super().__init__()
-        self.waiting, self.released = threading.Event(), threading.Event()
-
-    def train(self, weights, context):
-        if (context.round, context.client) == (2, 2):
-            self.waiting.set()
-            self.released.wait(120)
-        return super().train(weights, context)
-
-
 def test_a_live_run_can_be_watched_audited_exported_and_pruned(tmp_path):
     task, root, checkpoint = Held(), tmp_path / "run", tmp_path / "checkpoint"
     runner = threading.Thread(target=Run.make, args=(root, task), kwargs={"clients": 3})
@@ -275,7 +261,7 @@ def test_pruning_keeps_the_last_round_whole_and_the_run_extensible(tmp_path):
         map(bool, contents(run.root).values())
     )
     result = cli("audit", run.root)
-    assert result.exit_code == 0 and "rounds 1–2 rest on digests alone" in result.stdout
+    assert result.exit_code == 0 and "rounds 1–2 pruned, and not recomputed" in result.stdout
     assert cli_json("prune", run.root, "--keep", 2)[1]["files"] == 0
     assert "pruned" in cli("audit", run.root, "--round", 1, "--write-model", tmp_path / "m").stderr
     cli("prune", run.root, "--keep", 0)

@@ -149,11 +149,11 @@ def test_a_flipped_bit_in_any_stored_file_fails(run):
 def test_every_bit_of_the_model_file_counts(run):
     path, state = run.folder.model, run.audit().chain.state
     data = path.read_bytes()
-    assert model_file_problem(path, state) is None
+    assert model_file_problem(path, state, state.standing.model) is None
     assert "backbone" in load_weights(path)
     for bit in range(8 * len(data)):
         path.write_bytes(flipped(data, bit))
-        assert model_file_problem(path, state), bit
+        assert model_file_problem(path, state, state.standing.model), bit
     assert run.audit().failure.place == "model.safetensors"
 
 
@@ -249,7 +249,7 @@ def test_a_committer_that_publishes_a_wrong_result_fails(run, what):
     assert (failure.round, failure.event, failure.sender) == (3, "Commit", "committer")
     assert failure.reason == ("wrong_sum" if what == "sums" else "wrong_model")
     assert verdict.recomputed.numbers() == [1, 2]
-    assert replay(run.records(), None).outcome == "pass"  # Only the vectors can show it.
+    assert replay(run.records(), None).outcome == "incomplete"  # Only the vectors can show it.
 
 
 @pytest.mark.parametrize(

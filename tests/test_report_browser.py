@@ -1,12 +1,14 @@
 """The report's page in Chromium."""
 
+import re
 import shutil
+import subprocess
 
 import pytest
 from audit_support import Run, cli
 from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
-from report_support import PATIENT, Troubled, history_of, patient_run, stopped_run
+from report_support import PATIENT, Named, Troubled, history_of, patient_run, stopped_run
 from table_fixtures import clinic, save
 
 from dppfl.audit import report
@@ -23,7 +25,6 @@ OFFLINE = [
     "--disable-sync",
 ]
 MARKUP = "<img src=x onerror=alert(1)>"
-PHONE = {"width": 340, "height": 700}
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +78,20 @@ def await_colour(page, across, down, kind):
     )
 
 
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A page with every table, and the longest names that a log can hold."""
+    task = Troubled()
+    task.score_name = lambda: "W" * 64
+    history, verdict = history_of(patient_run(tmp_path_factory.mktemp("wide") / "run", task))
+    history.rows = [
+        replace(history.rows[i % 4], round=i + 1, test_score=-1.234e-10) for i in range(40)
+    ]
+    verdict.events.refuse("client-1", "forged")
+    verdict.blame("client-1", "too_many_announcements", 2)
+    return report.as_page("x" * 100, history, verdict).replace("client-1", "m" * 64)
+
+
 def test_the_page_tells_the_run(visit, troubled):
     page = visit(troubled)
 
@@ -85,7 +100,7 @@ def test_the_page_tells_the_run(visit, troubled):
     for section in ("score", "time", "bytes", "reputation", "privacy"):
         assert page.locator(f"#{section} :is(.line, .bars)").first.bounding_box()["width"] > 100
     expect(page.locator("#clients tbody tr").nth(1).locator("th, td")).to_contain_text(
-        ["client-1", "2 of 4", "2.12", "1e-05", "not finite (1), task error (1)"]
+        ["client-1", "2 of 4", "2.12", "1e-05", "not finite: round 2; task error: round 3"]
     )
 
 
@@ -98,6 +113,7 @@ def test_the_grid_the_table_and_the_keyboard_lead_to_a_round(visit, troubled):
     expect(page.locator("#pointed")).to_have_text("Round 2, client-1: not finite")
     expect(detail).to_contain_text("Committed with 4 of 5 clients")
     expect(detail).to_contain_text("not finite: client-1")
+    expect(page.locator("#client h3")).to_have_text("client-1 in rounds 1–4")
     groups = [", ".join(f"client-{i}" for i in g) for g in troubled.result.rounds[1].groups[0]]
     expect(detail.locator(".groups li")).to_have_text(groups)
 
@@ -136,16 +152,132 @@ def test_a_broken_group_its_regrouping_and_unconfirmed_sums_are_shown(visit, tmp
     expect(page.locator("#committee li")).to_have_text(unconfirmed)
 
 
-def test_nothing_overflows_a_phone(visit, troubled, tmp_path):
-    for run in (troubled, stopped_run(tmp_path / ("x" * 100))):
-        page = visit(run, viewport=PHONE)
-        assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+CUT_OFF = """() => [...document.querySelectorAll("section :is(th, td, li, p, select, .scroll)")]
+    .filter((each) => each.checkVisibility())
+    .filter((each) => each.scrollWidth > each.clientWidth + 1 || each.getBoundingClientRect().right
+        > each.closest("section").getBoundingClientRect().right)
+    .map((each) => each.textContent.slice(0, 80))"""
+
+
+def test_nothing_is_cut_off_at_any_width(visit, troubled, wide, tmp_path):
+    for source in (troubled, wide, stopped_run(tmp_path / "run")):
+        page = visit(source)
+        for width in (320, 390, 768, 930, 1280):
+            page.set_viewport_size({"width": width, "height": 700})
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+            assert page.evaluate(CUT_OFF) == [], width
+
+
+def test_on_a_phone_each_value_stands_beside_its_heading(visit, troubled):
+    row = visit(troubled, viewport={"width": 390, "height": 700}).locator("#clients tbody tr").first
+    assert "Rounds counted: 3 of 4" in row.aria_snapshot()
+
+
+def test_a4_has_every_row_to_its_last_column(visit, wide, tmp_path):
+    if not shutil.which("pdftotext"):
+        pytest.skip("no pdftotext on PATH")
+    page, pdf = visit(wide, color_scheme="dark"), tmp_path / "page.pdf"
+    page.pdf(path=pdf, format="A4", margin={"left": "1.5cm", "right": "1.5cm"})
+    text = subprocess.check_output(["pdftotext", "-layout", pdf, "-"], text=True)
+    assert len(re.findall(r"Round\s\d+ .* (recomputed|unchanged)\n", text)) == 40
+
+
+def test_print_fits_the_page_in_light_colours(visit, wide):
+    page = visit(wide, color_scheme="dark")
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 680, "height": 1000})
+    assert page.evaluate(CUT_OFF) == []
+    assert page.evaluate("getComputedStyle(document.body).color") == "rgb(26, 32, 41)"
+    await_colour(page, 0.01, 0.1, "counted")
+
+
+def expect_round(page, number, words):
+    expect(page.get_by_role("spinbutton")).to_have_value(str(number))
+    expect(page.get_by_role("slider")).to_have_value(str(number))
+    expect(page.locator("#facts")).to_contain_text(f"Round {number}{words}")
+
+
+def test_back_finds_the_round_and_the_client_that_were_open(visit, troubled):
+    page = visit(troubled)
+    page.get_by_role("spinbutton").fill("3")
+    page.get_by_role("combobox").select_option("client-2")
+    page.goto("about:blank")
+    page.go_back()
+    expect_round(page, 3, "Skipped")
+    expect(page.get_by_role("combobox")).to_have_value("client-2")
+    expect(page.locator("#client h3")).to_contain_text("client-2")
+
+    for number in (1, 2):
+        page.locator(f"[data-round='{number}']").click()
+    page.reload()
+    expect_round(page, 2, "Committed with 4 of 5")
+
+
+@pytest.mark.parametrize("typed", ["25", "0", "-1", "2.5", "e", "1e99"])
+def test_a_round_that_is_not_there_shows_no_facts(visit, troubled, typed):
+    page = visit(troubled)
+    box = page.get_by_role("spinbutton")
+    box.clear()
+    box.press_sequentially(typed)
+    expect(page.locator("#detail")).to_have_text(re.compile(r"^[^.]*\. The page has rounds 1–4\.$"))
+    expect(box).to_have_attribute("aria-invalid", "true")
+    box.fill("3")
+    expect_round(page, 3, "Skipped")
+
+
+def test_the_keyboard_alone_reaches_a_clients_rounds(visit, troubled):
+    page = visit(troubled)
+
+    def tab_to(locator):
+        for _ in range(12):
+            page.keyboard.press("Tab")
+            focused = page.locator(":focus")
+            assert focused.evaluate("each => getComputedStyle(each).outlineStyle") == "solid"
+            assert focused.bounding_box()["width"] > 10
+            if locator.and_(focused).count():
+                return
+        raise AssertionError(f"{locator} is out of the keyboard's reach")
+
+    tab_to(page.get_by_role("combobox", name="Client"))
+    page.keyboard.press("ArrowDown")
+    told = ["counted: rounds 1, 4", "task error: round 3", "not finite: round 2"]
+    expect(page.locator("#client li")).to_have_text(told)
+
+    tab_to(page.get_by_role("link", name="Skip the table of clients"))
+    page.keyboard.press("Enter")
+    page.keyboard.press("Tab")
+    expect(page.get_by_role("link", name="Skip the table of rounds")).to_be_focused()
+    tab_to(page.get_by_role("link", name="Round 3"))
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("region", name="One round")).to_be_focused()
+    expect_round(page, 3, "Skipped")
+    assert page.get_by_role("table", name="Clients").get_by_role("rowheader").count() == 5
+
+
+def test_only_a_whole_pass_is_green(visit, troubled, tmp_path):
+    pruned, history = troubled.copy(tmp_path / "run"), history_of(troubled)[0]
+    cli("prune", pruned.root)
+    unread = report.as_page("unread", history, troubled.audit(recompute=False))
+    whole, *partial = (
+        visit(source).locator("#audit h2").evaluate("each => getComputedStyle(each).color")
+        for source in (troubled, pruned, unread)
+    )
+    assert whole not in partial
+
+
+def test_a_scores_name_stays_text(visit, tmp_path):
+    name = f'"</script>{MARKUP}'
+    page = visit(patient_run(tmp_path / "run", Named(name), clients=3, rounds=1))
+    for part in (".figures", "#score h2", "#facts", "#rounds thead", "#clients thead"):
+        expect(page.locator(part)).to_contain_text(name)
+    assert page.locator("img").count() == 0
 
 
 def test_charts_and_tables_need_no_script(visit, troubled):
     page = visit(troubled, java_script_enabled=False)
     assert page.locator("#score .line").is_visible()
     assert page.locator("#rounds tbody tr").count() == 4
+    assert not page.get_by_role("spinbutton").count()
 
 
 def test_users_text_stays_text_in_a_regression(visit, tmp_path):

@@ -6,10 +6,10 @@ import json
 import re
 
 import pytest
-from audit_support import Drift, cli, cli_json, contents
+from audit_support import cli, cli_json, contents
 from hypothesis import given
 from hypothesis import strategies as st
-from report_support import Poisoned, Troubled, patient_run, stopped_run
+from report_support import Poisoned, Troubled, page_of, patient_run, stopped_run
 
 from dppfl.audit import report_charts
 from dppfl.audit.report_words import KINDS, REASONS
@@ -28,11 +28,6 @@ def original(tmp_path_factory):
 @pytest.fixture
 def run(original, tmp_path):
     return original.copy(tmp_path / "run")
-
-
-def page_of(run, *options, exit_code=0):
-    assert cli("report", run.root, *options).exit_code == exit_code
-    return " ".join((run.root / "report.html").read_text("utf-8").split())
 
 
 def test_it_adds_three_files_that_the_audit_does_not_mind(run):
@@ -127,11 +122,6 @@ def test_the_log_of_another_federation_fails(run):
     assert "Audit: fail" in page_of(run, "--federation", "0" * 64, exit_code=1)
 
 
-def test_models_that_were_not_recomputed_are_not_claimed_to_be(run):
-    page = page_of(run, "--no-recompute")
-    assert "3 models not recomputed" in page and "bit for bit" not in page
-
-
 def test_an_abandoned_round_and_a_revoked_client_are_shown(run):
     *made, seal, _ = run.decisions()
     orders = (decisions.Revoke(1, "client-0"), decisions.Abandon(2, seal.digest))
@@ -149,16 +139,7 @@ def test_cohort_verdicts(tmp_path):
         good, bad = row["cohorts"]
         assert (good["verdict"], bad["verdict"], bad["cohort"]) == ("accepted", "rejected", 2)
         assert bad["score_alone"] < row["holdout_score"] < good["score_alone"]
-    assert '<th>2<td>0<td class="bad">2<td>0<td class="prose">client-4,' in page_of(run)
-
-
-def test_scores_outside_0_to_1_are_not_called_accuracy(tmp_path):
-    class NegativeError(Drift):
-        def evaluate(self, weights):
-            return -1234.4
-
-    page = page_of(patient_run(tmp_path / "run", NegativeError(), clients=3, rounds=1))
-    assert "Score by round" in page and "<dd>-1234</dd>" in page and "Accuracy" not in page
+    assert "Cohort 2 0 2 0 client-4," in page_of(run)
 
 
 def test_out_names_one_file_or_a_folder(run, tmp_path):

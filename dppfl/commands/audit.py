@@ -9,7 +9,9 @@ import click
 from dppfl.schemas.errors import InputError
 
 if TYPE_CHECKING:
+    from dppfl.audit.rounds import RoundReport
     from dppfl.audit.verdict import Verdict
+    from dppfl.bus.run_folder import RunFolder
 
 
 @click.command("audit", short_help="Replay a run's log and recompute every model.")
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 @click.option("--save-checkpoint", metavar="FILE", help="Keep a checkpoint for later audits.")
 @click.option("--round", "number", type=click.IntRange(0), metavar="N", help="Show its timeline.")
 @click.option("--client", metavar="NAME", help="Say in which rounds this client was counted.")
-@click.option("--write-model", metavar="FILE", help="Save the model after --round, or the last.")
+@click.option("--write-model", metavar="FILE", help="Save the model after --round, or the result.")
 @click.option("--fabric", metavar="FILE", help="A TOML file whose [fabric] table names your peer.")
 @click.option("--json", "as_json", is_flag=True, help="Print the verdict as one JSON object.")
 def command(
@@ -43,7 +45,6 @@ def command(
     from dppfl.audit import presenting
     from dppfl.audit.folder import FolderAudit
     from dppfl.audit.log_files import StoredVectors
-    from dppfl.audit.model_files import write_round_model
     from dppfl.audit.rounds import RoundReport
     from dppfl.commands._open_run import new_file, open_run, read_trust
     from dppfl.runtime.workers import Workers
@@ -59,12 +60,15 @@ def command(
         client = f"client-{client}"
     history = presenting.ClientHistory(client or "")
     chosen: RoundReport | None = None
+    result: RoundReport | None = None  # Of the round whose model the run gives.
 
     def note(report: RoundReport) -> None:
-        nonlocal chosen
+        nonlocal chosen, result
         history.note(report)
         if report.number == number:
             chosen = report
+        if report.number == report.state.standing.result.round:
+            result = report
 
     with open_run(run) as folder:
         with contextlib.closing(Workers(StoredVectors(folder.vectors))) as workers:
@@ -75,26 +79,24 @@ def command(
             _require_known(verdict, client, number if chosen is None else None)
         if checkpoint_path:
             _save_checkpoint(verdict, checkpoint_path)
-        if model_path and (verdict.failure or verdict.chain is None):
-            click.echo("No model was written, since the log does not hold.", err=True)
-        elif model_path and verdict.chain:
-            if chosen and chosen.number and chosen.record is None:
-                raise InputError(f"--write-model: round {number} has not closed")
-            state = (chosen or verdict.chain).state
-            whole = write_round_model(folder, state, model_path)
-            lacking = "" if whole else ", without its frozen tensors, which the folder lacks"
-            made_in = state.standing.model.round
-            click.echo(f"Wrote the model of round {made_in} to {model_path}{lacking}.", err=True)
+        if model_path:
+            _write_model(folder, verdict, chosen or result, model_path)
 
     if as_json:
         told = presenting.verdict_json(verdict)
-        told |= {"round": presenting.round_json(chosen)} if chosen else {}
+        if chosen:
+            told["round"] = presenting.round_json(chosen)
+        elif number is not None:
+            told["round"] = {"number": number, "outcome": "unchecked"}
         told |= {"client": history.json()} if client else {}
         click.echo(json.dumps(told))
     else:
         lines = list(presenting.verdict_lines(verdict))
-        lines += ["", *presenting.round_lines(chosen)] if chosen else []
-        lines += ["", *history.lines()] if client else []
+        if chosen:
+            lines += ["", *presenting.round_lines(chosen)]
+        elif number is not None:
+            lines += ["", f"Round {number}: not checked, since the audit did not reach its end"]
+        lines += ["", *history.lines(verdict)] if client else []
         click.echo("\n".join(map(presenting.printable, lines)))
     click.get_current_context().exit(verdict.outcome.exit_code)
 
@@ -105,10 +107,31 @@ def _require_known(verdict: "Verdict", client: str | None, absent_round: int | N
     state = verdict.chain.state
     clients = [name for name, party in state.roster.parties.items() if party.role == "client"]
     if client is not None and client not in clients:
-        raise InputError(f"--client: {client!r} is not enrolled; one who is: {clients[0]}")
+        raise InputError(
+            f"--client: {client!r} is not enrolled in this log; one who is: {clients[0]}"
+        )
     if absent_round is not None:
         last = state.round.number - bool(state.standing.ending)
         raise InputError(f"--round: the log's last round is {last}")
+
+
+def _write_model(
+    folder: "RunFolder", verdict: "Verdict", report: "RoundReport | None", path: Path
+) -> None:
+    from dppfl.audit.model_files import write_round_model
+
+    if verdict.failure or report is None:
+        why = "the audit fails" if verdict.failure else "the ledger has no entry"
+        click.echo(f"No model was written, since {why}.", err=True)
+        return
+    if report.number and report.record is None:
+        raise InputError(f"--write-model: round {report.number} has not closed")
+    whole = write_round_model(folder, report.state, path)
+    lacking = "" if whole else ", without its frozen tensors, which the folder lacks"
+    made_in = report.state.standing.model.round
+    click.echo(f"Wrote the model of round {made_in} to {path}{lacking}.", err=True)
+    if made_in and made_in not in verdict.recomputed.numbers():
+        click.echo("It is the one that the ledger names, but it was not recomputed.", err=True)
 
 
 def _save_checkpoint(verdict: "Verdict", path: Path) -> None:
@@ -119,4 +142,5 @@ def _save_checkpoint(verdict: "Verdict", path: Path) -> None:
         write_atomically(path, verdict.checkpoint)
         click.echo(f"Wrote a checkpoint to {path}.", err=True)
     else:
-        click.echo("No checkpoint was written, since the log does not hold.", err=True)
+        why = "the audit fails" if verdict.failure else "the log lacks something"
+        click.echo(f"No checkpoint was written, since {why}.", err=True)

@@ -26,7 +26,7 @@ _OPENINGS = {
 @click.option(
     "--recompute/--no-recompute",
     default=True,
-    help="Whether the audit reads the vectors and recomputes each model. It does by default.",
+    help="Whether the audit reads the vectors, as it does by default. Without them it cannot pass.",
 )
 @click.option("--federation", metavar="HEX", help="As for `dppfl audit`.")
 @click.option("--checkpoint", metavar="FILE", help="As for `dppfl audit`.")
@@ -49,7 +49,7 @@ def command(
 
     from dppfl.audit.folder import FolderAudit
     from dppfl.audit.log_files import StoredVectors
-    from dppfl.audit.presenting import headline, printable
+    from dppfl.audit.presenting import opening_lines, printable
     from dppfl.audit.report import as_page
     from dppfl.audit.report_rounds import RunHistory
     from dppfl.audit.report_table import as_csv, as_json
@@ -76,10 +76,10 @@ def command(
 
     formats = {
         ".html": lambda: as_page(printable(source.resolve().name), history, verdict),
-        ".csv": lambda: as_csv(history),
+        ".csv": lambda: as_csv(history, verdict),
         ".json": lambda: as_json(history, verdict),
     }
-    click.echo(printable(headline(verdict)), err=True)
+    click.echo("\n".join(map(printable, opening_lines(verdict))), err=True)
     for path in targets:
         _write(path, formats[path.suffix.lower()]())
         click.echo(f"Wrote {printable(str(path))}", err=True)
