@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from dppfl.audit.caveats import add_caveats
 from dppfl.audit.event_index import LEDGER_SHELF, ORDER_SHELF, EventIndex, Records
 from dppfl.audit.ledger_walk import LedgerWalk, Step, kind_of
 from dppfl.audit.misbehaviour import Detective
@@ -90,7 +91,7 @@ class Replay:
                 self._stop(error.finding)
             except VectorError as error:
                 self._stop(about_vector(error.ref, Refusal.BAD_VECTOR, str(error)))
-        self._state_limits()
+        add_caveats(verdict, self.trust)
         return verdict
 
     def _stop(self, finding: Finding) -> None:
@@ -287,27 +288,3 @@ class Replay:
                 verdict.unchecked.append(f"The newest decisions: {witness.name} {counts}.")
             else:
                 verdict.lack(Finding("missing_entries", f"{witness.name} {counts}"))
-
-    def _state_limits(self) -> None:
-        verdict = self.verdict
-        verdict.trusted += self.trust.assumptions()
-        if verdict.stopped:
-            closed = len(verdict.closed_rounds)
-            rest = f"Whatever follows round {closed}" if closed else "Every round"
-            verdict.unchecked.append(f"{rest}, and the final model's file: the audit stopped.")
-        if not self.vectors:
-            verdict.unchecked.append("Uploads, mask sums and models: no vector was read.")
-        if pruned := verdict.digests_only:
-            verdict.trusted.append(f"The models of {pruned} were audited before they were pruned.")
-            verdict.unchecked.append(f"The sums and models of {pruned}: their vectors were pruned.")
-        if lacking := verdict.lacking_vectors:
-            verdict.unchecked.append(f"The sums and models of {lacking}: a vector is missing.")
-        verdict.unchecked += [
-            "Clients' updates, scores and sample counts, and the committer's scores: the log"
-            " holds no data.",
-            "Mask sums against their secret seeds: each rests on one of its signers being honest.",
-            "Why a client was left out: the reasons are the coordinator's word.",
-            "Times, and so whether a certificate had expired: each is its sender's word.",
-        ]
-        if verdict.chain and verdict.chain.state.roster.cohorts:
-            verdict.unchecked.append("The hold-out scores by which cohorts were let in.")

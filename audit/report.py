@@ -112,8 +112,10 @@ class _RunView:
             yield Figure("Counted a round", share, scope)
         if standing.privacy_spent:  # In a run that is going, the open round has spent too.
             highest = f"{max(standing.privacy_spent.values())[0]:.3g}"
-            so_far = scope if self._verdict.stopped else scope and "in this log"
-            yield Figure("Highest ε spent", highest, so_far)
+            notes = [scope if self._verdict.stopped else scope and "in this log"]
+            if without := len(self.names) - len(standing.privacy_spent):
+                notes.append(f"{counted(without, 'client')} reported no ε")
+            yield Figure("Highest ε spent", highest, "; ".join(filter(None, notes)))
         if self.rows:
             yield Figure("Time", duration(sum(row.total_seconds for row in self.rows)), scope)
             sent = size(sum(row.total_bytes for row in self.rows))

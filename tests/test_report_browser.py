@@ -97,7 +97,7 @@ def test_the_page_tells_the_run(visit, troubled):
 
     expect(page.locator("#audit")).to_contain_text("Audit: pass 3 models recomputed")
     expect(page.locator(".figures")).to_contain_text(f"{troubled.result.accuracy:.2%}")
-    for section in ("score", "time", "bytes", "reputation", "privacy"):
+    for section in ("score", "time", "bytes", "privacy"):
         assert page.locator(f"#{section} :is(.line, .bars)").first.bounding_box()["width"] > 100
     expect(page.locator("#clients tbody tr").nth(1).locator("th, td")).to_contain_text(
         ["client-1", "2 of 4", "2.12", "1e-05", "not finite: round 2; task error: round 3"]
@@ -150,6 +150,7 @@ def test_a_broken_group_its_regrouping_and_unconfirmed_sums_are_shown(visit, tmp
     unconfirmed = [str(finding) for finding in run.audit().unconfirmed_sums]
     assert unconfirmed
     expect(page.locator("#committee li")).to_have_text(unconfirmed)
+    assert page.locator("#reputation .line").first.bounding_box()["width"] > 100
 
 
 CUT_OFF = """() => [...document.querySelectorAll("section :is(th, td, li, p, select, .scroll)")]

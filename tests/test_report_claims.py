@@ -248,6 +248,13 @@ def test_a_sender_that_may_have_enrolled_since_the_last_entry_is_not_called_a_st
     assert "refused" not in page and "may have enrolled since: 1" in page
 
 
+def test_the_highest_epsilon_does_not_stand_for_clients_without_one(tmp_path):
+    task = Drift()
+    task.privacy_spent = lambda context: (2.0, 1e-5) if context.client else None
+    page = page_of(patient_run(tmp_path / "run", task, clients=3, rounds=1))
+    assert "Highest ε spent 2 1 client reported no ε" in page
+
+
 def test_refused_events_are_shown_by_the_sender_that_they_claim(run):
     upload = next(each for each in run.events(events.Upload, 2) if each.sender == "client-0")
     forged = run.resigned(upload, key_of="client-1").raw

@@ -111,7 +111,7 @@ def test_a_run_that_committed_nothing_says_why(tmp_path):
 
 def test_a_failed_audit_is_on_the_page_and_in_the_exit_status(run):
     made = run.decisions()
-    run.rewrite_ledger([*made[:-1], run.resigned(made[-1], reputations={})])
+    run.rewrite_ledger([*made[:-1], run.resigned(made[-1], reputations={"client-0": "1"})])
 
     page = page_of(run, exit_code=1)
     assert "Audit: fail" in page and "Do not rely on this run" in page
