@@ -1,91 +1,70 @@
 """DP-SGD: a secret sample of records, each one's gradient clipped, and noise on their sum.
 
-Opacus judges the model, computes each record's gradient and does the accounting. Its optimiser is
-not used: its secure generator is the separate package torchcsprng, and it lets a record whose
-gradient is NaN spoil the whole step.
+Opacus does the accounting only. Its per-record gradients rest on the model treating the rows of a
+batch apart, which no test can show.
 """
 
+import logging
 import secrets
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from opacus import GradSampleModule
-from opacus.validators import ModuleValidator
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.backends import cudnn
+from torch.utils.data import Dataset
 
+from dppfl.learning import private_checks as checks
 from dppfl.learning import secure_noise
 from dppfl.learning.privacy_account import PrivacyAccount, best_order
-from dppfl.learning.torch_batches import Collate, Data, count_examples, fetch, move
-from dppfl.learning.torch_objectives import Loss, batch_loss, classification_loss, forward
-from dppfl.learning.torch_optimizer import RoundOptimizer, proximal_pulls
+from dppfl.learning.private_clipping import ClippedSum
+from dppfl.learning.private_gradients import Method, Objective, RecordGradients
+from dppfl.learning.private_memory import Memory
+from dppfl.learning.private_trial import Trial
+from dppfl.learning.torch_batches import Data, count_examples
+from dppfl.learning.torch_optimizer import RoundOptimizer
+from dppfl.learning.torch_proximal import proximal_pulls
 from dppfl.learning.torch_random import seeded
 from dppfl.learning.torch_state import ModelState
-from dppfl.schemas.errors import InputError, RunError
+from dppfl.schemas.errors import RunError
 from dppfl.schemas.task import Context
 from dppfl.schemas.task_settings import PrivacySettings
 
-# Records' gradients are held side by side, so a batch goes in parts of at most this many values.
-MAX_GRADIENT_VALUES = 2**22
-_REFUSAL = "this model cannot be trained with differential privacy"
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Checked:
+    data: Dataset[Any]
+    method: Method
+    witnesses: list[Any]  # Examples whose gradients must not change with the records before them.
 
 
 class PrivateTraining:
     def __init__(
-        self,
-        settings: PrivacySettings,
-        *,
-        epochs: int,
-        steps: int | None,
-        batch_size: int,
-        collate: Collate | None,
-        loss: Loss | None,
-        step: Callable[[nn.Module, Any], Tensor] | None,
+        self, settings: PrivacySettings, objective: Objective, *, epochs: int, steps: int | None
     ) -> None:
         self.settings = settings
-        self._epochs, self._steps = epochs, steps
-        self._batch_size, self._collate = batch_size, collate
-        self._loss, self._step = loss, step
-        self._model_checked = False
+        self._objective, self._epochs, self._steps = objective, epochs, steps
+        self._checked: dict[int, _Checked] = {}  # By the data set's id.
         best_order(settings, 1.0, 1)  # Refuses a budget that buys nothing.
 
     def check_model(self, state: ModelState) -> None:
         """Refuse what can be seen without data."""
         state.start_training()
-        errors = ModuleValidator.validate(state.model) or GradSampleModule.validate(state.model)
-        if errors:
-            raise InputError(f"{_REFUSAL}: {' '.join(dict.fromkeys(map(str, errors)))}")
-        for name, layer in state.model.named_modules():
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
-                raise InputError(f"{_REFUSAL}: `max_norm` changes rows of {name!r} without noise")
+        checks.require_private_layers(state.model)
 
     def check(self, state: ModelState, data: Data) -> Dataset[Any]:
-        """Refuse what would break the guarantee, before any budget is spent."""
-        self._state = state
-        if isinstance(data, DataLoader | IterableDataset):
-            raise InputError(
-                "with differential privacy, `client_dataset` must return a Dataset that can be "
-                f"indexed, not {type(data).__name__}: dppfl has to draw the batches itself"
-            )
-        if self.settings.delta * count_examples(data) >= 1:
-            raise InputError(
-                f"`delta` = {self.settings.delta:g} would allow a whole record to leak: it must be "
-                f"well below 1 / {count_examples(data):,}, the number of this client's records"
-            )
-        if not self._model_checked:
-            self._state.start_training()
-            with self._buffers_guarded(), torch.enable_grad():
-                self._require_separate_records(data)
-                try:
-                    with self._recording():
-                        self._clipped_sum(data, torch.arange(min(3, count_examples(data))))
-                except RuntimeError as error:
-                    raise InputError(f"{_REFUSAL}: under Opacus, {error}") from error
-            self._model_checked = True
-        return data
+        """Refuse what cannot be trained privately, before any budget is spent."""
+        if id(data) not in self._checked:
+            records = checks.require_records(data, self.settings.delta)
+            state.start_training()
+            with torch.enable_grad(), _full_precision(state.device):
+                method, examples = Trial(state, self._objective, records).run()
+            self._checked[id(data)] = _Checked(records, method, examples[:2])
+        return self._checked[id(data)].data
 
     def spent(self, context: Context) -> tuple[float, float]:
         return self._account(context).epsilon(), self.settings.delta
@@ -96,126 +75,59 @@ class PrivateTraining:
     def train(
         self, state: ModelState, data: Data, optimizer: RoundOptimizer, context: Context
     ) -> None:
-        data = self.check(state, data)
-        count = count_examples(data)
-        steps_an_epoch = -(-count // self._batch_size)
+        count = count_examples(self.check(state, data))
+        steps_an_epoch = -(-count // self._objective.batching.size)
         rate, steps = 1 / steps_an_epoch, self._steps or self._epochs * steps_an_epoch
         noise = self.settings.clip_norm * self._account(context).charge(
             sample_rate=rate, steps=steps, updates_left=max(1, context.rounds - context.committed)
         )
-        parameters = self._state.trainable
-        pulls = proximal_pulls(parameters, context.proximal_mu)
+        pulls = proximal_pulls(state.trainable, context.proximal_mu)
+        checked, left_out = self._checked[id(data)], Counter[str]()
         # Dropout and augmentation follow a record's place in the batch, so their seed is secret.
         with (
-            seeded(secrets.randbits(63), self._state.device),
-            self._buffers_guarded(),
-            self._recording(),
+            seeded(secrets.randbits(63), state.device),
             torch.enable_grad(),
+            _full_precision(state.device),
+            Memory(state, self._objective).ruled_out(checked.method, checked.witnesses),
         ):
             for _ in range(steps):
-                sums = self._clipped_sum(data, secure_noise.poisson_sample(count, rate))
-                for parameter, total, pull in zip(parameters, sums, pulls, strict=True):
-                    noisy = secure_noise.gaussian(total.numel()).mul_(noise) + total.flatten().cpu()
+                indices = secure_noise.poisson_sample(count, rate).tolist()
+                totals = self._clipped_sum(state, checked, indices, left_out)
+                for parameter, total, pull in zip(state.trainable, totals, pulls, strict=True):
+                    noisy = secure_noise.gaussian(total.numel()).mul_(noise) + total.cpu()
                     mean = noisy.div_(count * rate).view(parameter.shape).to(parameter)
                     parameter.grad = pull(torch.empty_like(parameter).copy_(mean))
                 optimizer.step()
+        if left_out.total():
+            log.warning(
+                "client %d left a record out of a private batch %d times, most often for %s",
+                *(context.client, left_out.total(), left_out.most_common(1)[0][0]),
+            )
 
     def _account(self, context: Context) -> PrivacyAccount:
         if context.private_folder is None:
             raise RunError("differential privacy needs a private folder for the client's account")
         return PrivacyAccount(context.private_folder, self.settings, context.privacy_recorded)
 
-    def _clipped_sum(self, data: Dataset[Any], indices: Tensor) -> list[Tensor]:
-        parameters = self._state.trainable
-        sums = [torch.zeros(each.numel(), device=each.device) for each in parameters]
-        parts = torch.split(indices, self._records_at_once(data)) if len(indices) else ()
-        for part, batch in zip(parts, self._fetch(data, parts), strict=True):
-            self._summed_loss(batch, len(part)).backward()  # type: ignore[no-untyped-call]
-            gradients = [_take_gradients(parameter, len(part)) for parameter in parameters]
-            norms = torch.stack([each.norm(dim=1) for each in gradients]).norm(dim=0)
-            # A record that gave NaN must count as nothing: a failed update would reveal it.
-            if not norms.isfinite().all():
-                gradients = [each.nan_to_num(0, 0, 0) for each in gradients]
-            scales = (self.settings.clip_norm / (norms + 1e-6)).clamp(max=1).nan_to_num(0)
-            for total, each in zip(sums, gradients, strict=True):
-                total.addmv_(each.T, scales)
-        return sums
+    def _clipped_sum(
+        self, state: ModelState, checked: _Checked, indices: list[int], left_out: Counter[str]
+    ) -> list[torch.Tensor]:
+        gradients = RecordGradients(state, self._objective, checked.method)
+        while True:
+            clipped, errors = ClippedSum(state.trainable, self.settings.clip_norm), Counter[str]()
+            for rows in gradients.of_batch(checked.data, indices, errors):
+                clipped.add(rows)
+            if gradients.settle():
+                errors["a gradient that is not finite"] = clipped.not_finite
+                left_out += errors
+                return clipped.totals
 
-    def _records_at_once(self, data: Dataset[Any]) -> int:
-        """One, where the user's code sees the batch and could let its records affect each other."""
-        if self._step or self._collate or isinstance(data[0], Mapping):
-            return 1
-        values = sum(parameter.numel() for parameter in self._state.trainable)
-        return max(1, min(self._batch_size, MAX_GRADIENT_VALUES // values))
 
-    def _summed_loss(self, batch: Any, records: int) -> Tensor:
-        """The sum of each record's own loss. A weighted mean would tie one to the others."""
-        model = self._state.model
-        if self._step is not None:
-            return self._step(model, batch)
-        if isinstance(batch, Mapping):
-            return batch_loss(model, batch, self._loss)
-        outputs, targets, _ = forward(model, batch)
-        if self._loss is None:
-            return classification_loss(outputs, targets, "sum").mul(records / targets.numel())
-        losses = map(self._loss, outputs.split(1), targets.split(1))
-        return torch.stack(list(losses)).sum()
-
-    def _require_separate_records(self, data: Dataset[Any]) -> None:
-        """A record's output must stay the same when its neighbour in the batch changes."""
-        if self._records_at_once(data) == 1:
-            return
-        last = count_examples(data) - 1
-        outputs = []
-        for neighbour in (0, last // 2, last):
-            with seeded(0, self._state.device):
-                (batch,) = self._fetch(data, (torch.tensor([0, neighbour]),))
-            with seeded(0, self._state.device), torch.no_grad():
-                outputs.append(forward(self._state.model, batch)[0][0])
-        if not all(torch.allclose(outputs[0], each, atol=1e-6, equal_nan=True) for each in outputs):
-            raise InputError(
-                f"{_REFUSAL}: its output for one record depends on the others in the batch"
-            )
-
-    def _fetch(self, data: Dataset[Any], parts: tuple[Tensor, ...]) -> Iterator[Any]:
-        for batch in fetch(data, parts, self._collate):
-            yield move(batch, self._state.device, self._state.dtype)
-
-    @contextmanager
-    def _recording(self) -> Iterator[None]:
-        recorder = GradSampleModule(self._state.model, loss_reduction="sum")
-        try:
-            with warnings.catch_warnings():
-                # torch remarks on Opacus's hook whenever a first layer's input needs no gradient.
-                warnings.filterwarnings("ignore", "Full backward hook is firing")
-                yield
-        finally:
-            recorder.to_standard_module()
-            for layer in self._state.model.modules():  # What a failed step may have left.
-                vars(layer).pop("activations", None)
-                vars(layer).pop("max_batch_len", None)
-
-    @contextmanager
-    def _buffers_guarded(self) -> Iterator[None]:
-        """Noise covers gradients only, so a buffer must not learn anything from the data."""
-        before = self._state.read(self._state.buffers)
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """cuDNN's TF32 rounds a record's gradient differently with the number of records beside it."""
+    if device.type != "cuda":
         yield
-        for name, after in self._state.read(self._state.buffers).items():
-            if after.tobytes() != before[name].tobytes():
-                raise InputError(f"{_REFUSAL}: training changes its buffer {name!r}, without noise")
-
-
-def _take_gradients(parameter: Any, records: int) -> Tensor:
-    """One row for each record."""
-    recorded, whole = parameter.grad_sample, parameter.grad
-    parameter.grad_sample = parameter.grad = None
-    if records == 1 and whole is not None:
-        return torch.reshape(whole, (1, -1)).float()
-    if whole is None:
-        return torch.zeros(records, parameter.numel(), device=parameter.device)
-    if not isinstance(recorded, Tensor) or len(recorded) != records:
-        raise InputError(
-            f"{_REFUSAL}: Opacus cannot tell the records' gradients apart. Each layer must be "
-            "called as a module, on inputs whose first dimension is the batch"
-        )
-    return recorded.reshape(records, -1).float()
+        return
+    with cudnn.flags(enabled=cudnn.enabled, deterministic=True, allow_tf32=False):
+        yield

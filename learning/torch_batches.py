@@ -91,13 +91,16 @@ class Batching:
         self, data: Data, device: torch.device, dtype: torch.dtype | None, *, shuffle: bool
     ) -> Iterator[Any]:
         """One pass over the data, on the model's device and in its type."""
-        exact = self.exact_targets and dtype in (torch.float16, torch.bfloat16)
         empty = True
         for batch in batches(data, self.size, self.collate, shuffle=shuffle):
             empty = False
-            moved = move(batch, device, dtype)
-            if exact and isinstance(batch, tuple | list):
-                moved = [*moved[:-1], move(batch[-1], device, torch.float32)]
-            yield moved
+            yield self.placed(batch, device, dtype)
         if empty:
             raise InputError("the data gave no batch: it is used up, or `drop_last` drops it all")
+
+    def placed(self, batch: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+        moved = move(batch, device, dtype)
+        exact = self.exact_targets and dtype in (torch.float16, torch.bfloat16)
+        if exact and isinstance(batch, tuple | list):
+            return [*moved[:-1], move(batch[-1], device, torch.float32)]
+        return moved

@@ -43,7 +43,7 @@ class Workbench:
         self.state = ModelState(model.to(device), outside)
         if model is functions["make_model"]:
             restore(as_given.changed())
-        roots = {k: v for name in _HELPERS for k, v in _holders(name, functions[name])}
+        roots = {k: v for name in _HELPERS for k, v in holders(name, functions[name])}
         self.helpers = Snapshot(roots, outside=[*outside, *model.modules(), *model.parameters()])
         self._loss = functions["loss"]
 
@@ -84,11 +84,11 @@ def _programs_own(functions: Mapping[str, object]) -> list[object]:
     return [*variables, *(owner for owner in owners if not isinstance(owner, nn.Module))]
 
 
-def _holders(name: str, helper: Any) -> Iterator[tuple[str, object]]:
+def holders(name: str, helper: Any) -> Iterator[tuple[str, object]]:
     """The modules that it is or names. Its other variables, such as a log, stay the user's."""
     named: dict[str, object] = {}
     if isinstance(helper, partial):
-        yield from _holders(name, helper.func)
+        yield from holders(name, helper.func)
         named = {
             str(key): value for key, value in (*enumerate(helper.args), *helper.keywords.items())
         }

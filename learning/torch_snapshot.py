@@ -184,7 +184,7 @@ def _bound_to(function: Any) -> Iterable[object]:
         return function.func, function.args, function.keywords
     if isinstance(function, MethodType):
         return function.__self__, function.__func__
-    if _is_library(function.__globals__.get("__name__", "")):
+    if is_library(function.__globals__.get("__name__", "")):
         return ()
     return *(function.__closure__ or ()), function.__defaults__
 
@@ -194,7 +194,7 @@ def _entered(kind: type) -> bool:
     """A library's own objects, such as loggers and open files, are no part of a model."""
     if issubclass(kind, _ALWAYS_ENTERED) or kind.__module__.startswith(_ENTERED_LIBRARIES):
         return True
-    return not _is_library(kind.__module__)
+    return not is_library(kind.__module__)
 
 
 def _is_ours(kind: type) -> bool:
@@ -203,7 +203,7 @@ def _is_ours(kind: type) -> bool:
     return ours and not issubclass(kind, _ALWAYS_ENTERED)
 
 
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return module.partition(".")[0] in sys.stdlib_module_names or "-packages" in file
 

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from dppfl.learning import torch_arguments as arguments
+from dppfl.learning.private_gradients import Objective
 from dppfl.learning.torch_batches import Batching, Collate, Data
 from dppfl.learning.torch_data import DataSets
 from dppfl.learning.torch_measures import Metric, own_measure
 from dppfl.learning.torch_model import MakeModel, Workbench, new_model
-from dppfl.learning.torch_objectives import Loss, classification_loss
+from dppfl.learning.torch_objectives import Loss
 from dppfl.learning.torch_optimizer import MakeOptimizer, Schedule, needs_closure
 from dppfl.learning.torch_random import ONE_AT_A_TIME
 from dppfl.learning.torch_scorer import Score, Scorer
@@ -331,20 +332,10 @@ class TorchTask:
             raise InputError(
                 f"differential privacy needs {error.name}: install the extra, dppfl[privacy]"
             ) from error
-        loop, state, loss = self._loop, scorer.bench.state, self._loop.loss
-        # Only common data may say that labels are one-hot: one record must not decide for all.
-        labels = None if loss or loop.step else scorer.common_labels()
-        if labels is not None and labels.class_axis is not None:
-            loss = partial(classification_loss, labels=labels)
-        private = PrivateTraining(
-            settings,
-            epochs=loop.epochs,
-            steps=loop.steps,
-            batch_size=loop.batching.size,
-            collate=loop.batching.collate,
-            loss=loss,
-            step=loop.step,
-        )
+        loop, state = self._loop, scorer.bench.state
+        labels = None if loop.loss or loop.step else scorer.common_labels()
+        objective = Objective(loop.batching, loop.loss, loop.step, labels)
+        private = PrivateTraining(settings, objective, epochs=loop.epochs, steps=loop.steps)
         with scorer.bench.training(state.initial, self._seed):
             if needs_closure(loop.recipe.make(list(state.trainable))):
                 raise InputError(

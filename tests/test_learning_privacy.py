@@ -191,9 +191,7 @@ def before_linear(layer):
     [
         (before_linear(nn.BatchNorm1d(8)), "BatchNorm"),
         (before_linear(nn.BatchNorm1d(8, affine=False)), "depends on the others"),
-        (before_linear(nn.LSTM(8, 8)), "DPLSTM"),
         (before_linear(Counting()), "buffer '0.largest'"),
-        (before_linear(nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True))), "inplace"),
         ({"model": lambda: Centred(8, 3)}, "depends on the others"),
         ({"data": lambda seed: DataLoader(blobs(seed))}, "draw the batches itself"),
         ({"fit": print}, "`epsilon` cannot be combined with `fit`"),

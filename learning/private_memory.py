@@ -1,0 +1,110 @@
+"""State that the user's code keeps outside its objects: in globals, closures and classes.
+
+It is not undone after each record, since it is the program's own, such as a log of losses. But it
+must not affect a gradient.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dppfl.learning.private_clipping import Rows
+from dppfl.learning.private_gradients import Method, Objective, RecordGradients, agree
+from dppfl.learning.private_rewind import disposable
+from dppfl.learning.torch_parts import Part
+from dppfl.learning.torch_random import seeded
+from dppfl.learning.torch_snapshot import Snapshot, is_library
+from dppfl.learning.torch_state import ModelState
+from dppfl.schemas.errors import InputError
+
+
+class Memory:
+    def __init__(self, state: ModelState, objective: Objective) -> None:
+        self._state, self._objective = state, objective
+
+    @contextmanager
+    def ruled_out(self, method: Method, witnesses: list[Any]) -> Iterator[None]:
+        """The witnesses' gradients must be the same after the block as before it."""
+        weights = [parameter.detach().clone() for parameter in self._state.trainable]
+        before = [self._gradient(method, example, weights) for example in witnesses]
+        yield
+        for example, expected in zip(witnesses, before, strict=True):
+            if not agree(expected, self._gradient(method, example, weights), self._state.dtype):
+                raise InputError(
+                    "with differential privacy, a record's gradient must not depend on the records "
+                    "before it. The model, `loss`, `step` or `collate` keeps state in an outside "
+                    "variable, such as a running statistic, a counter or a random generator: use "
+                    "constants, and the global generators of torch, NumPy or Python"
+                )
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """A running maximum that a trial had filled would look like a constant afterwards."""
+        objective, names = self._objective, []
+        held: list[object] = []
+        code = (objective.loss, objective.step, objective.batching.collate)
+        kinds = {base for layer in self._state.model.modules() for base in type(layer).__mro__}
+        for each in (*code, *kinds):
+            for owner, variables in _variables(each):
+                names += [_Name(owner, name) for name in variables]
+                held += variables.values()
+        snapshot = Snapshot({"": held}, brief=True)
+        snapshot.parts += names
+        try:
+            yield
+        finally:
+            snapshot.undo()
+
+    def _gradient(self, method: Method, example: Any, weights: list[Tensor]) -> Rows:
+        state = self._state
+        with disposable(state.model), self.undone(), seeded(0, state.device):
+            for parameter, values in zip(state.trainable, weights, strict=True):
+                parameter.detach().copy_(values)
+            with RecordGradients(state, self._objective, method) as gradients, suppress(Exception):
+                return gradients.alone(gradients.collated(example))
+        return [each.new_full((1, 1), torch.nan) for each in weights]
+
+
+class _Name(Part):
+    """A variable in a dict of globals, or an attribute of a class or a closure's cell."""
+
+    def _read(self) -> tuple[Any, ...]:
+        owner = self.target
+        return (owner.get(self.name) if isinstance(owner, dict) else getattr(owner, self.name),)
+
+    def restore(self) -> None:
+        if isinstance(self.target, dict):
+            self.target[self.name] = self.saved[0]
+        else:
+            setattr(self.target, self.name, self.saved[0])
+
+
+def _variables(code: Any) -> Iterator[tuple[object, dict[str, Any]]]:
+    """The variables that a function or a class names, and what holds them."""
+    if isinstance(code, partial):
+        yield from _variables(code.func)
+    elif inspect.ismethod(code):
+        yield from _variables(type(code.__self__))
+    elif not isinstance(code, FunctionType | type):
+        yield from _variables(type(code))
+    elif is_library(code.__module__ or ""):
+        return
+    elif isinstance(code, type):
+        own = vars(code).items()
+        yield code, {k: v for k, v in own if not (k.startswith("__") or hasattr(v, "__get__"))}
+        for _, member in own:
+            if isinstance(member, FunctionType):
+                yield from _variables(member)
+    else:
+        scope = code.__globals__
+        yield scope, {name: scope[name] for name in code.__code__.co_names if name in scope}
+        yield code, {"__defaults__": code.__defaults__}
+        for cell in code.__closure__ or ():
+            with suppress(ValueError):  # Not assigned yet.
+                yield cell, {"cell_contents": cell.cell_contents}
