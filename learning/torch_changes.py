@@ -67,6 +67,8 @@ def _frozen_change(state: ModelState, name: str) -> str:
         why = "it lies in a layer whose parameters are all frozen. Leave that layer trainable"
     elif original.is_floating_point():
         why = f"it starts infinite. Give it a finite value, or {WARM_UP}"
+    elif original.dtype == torch.bool:
+        why = "booleans cannot be averaged. Keep it as 0 or 1, such as torch.tensor(0)"
     else:
         why = f"values of {original.dtype} cannot be averaged. Keep it as real numbers"
     return f"training changed the buffer {name!r}, which is not sent: {why}"

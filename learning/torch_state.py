@@ -135,10 +135,8 @@ class ModelState:
 
 
 def can_be_averaged(buffer: Tensor) -> bool:
-    """Attention masks, of booleans or of infinities, cannot. A single flag goes by majority."""
-    if buffer.dtype == torch.bool:
-        return buffer.numel() == 1
-    return not buffer.is_complex() and bool(buffer.isfinite().all())
+    """Attention masks, of booleans or of infinities, cannot."""
+    return buffer.dtype != torch.bool and not buffer.is_complex() and bool(buffer.isfinite().all())
 
 
 def _view(original: Tensor) -> NDArray[Any]:

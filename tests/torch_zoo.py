@@ -420,7 +420,7 @@ def flag_counter_and_queue():
     class Remembering(nn.Linear):
         def __init__(self):
             super().__init__(8, 3)
-            self.register_buffer("initialised", torch.tensor(False))
+            self.register_buffer("initialised", torch.tensor(0))
             self.register_buffer("centre", torch.zeros(8))
             self.register_buffer("queue", torch.zeros(4, 8))
             self.register_buffer("place", torch.zeros(1, dtype=torch.long))
@@ -428,7 +428,7 @@ def flag_counter_and_queue():
         def forward(self, inputs):
             if self.training:
                 if not self.initialised:
-                    self.centre, self.initialised = inputs.mean(0), ~self.initialised
+                    self.centre, self.initialised = inputs.mean(0), 1 - self.initialised
                 self.queue[self.place] = inputs.mean(0)
                 self.place = (self.place + 1) % 4
             return super().forward(inputs - self.centre - self.queue.mean(0) / 9)
