@@ -71,14 +71,15 @@ class Header:
         again = [w for at, w in words.items() if any(row[at : at + 1] == [w] for row in self.below)]
         if fold(label) in again or 2 * len(again) >= len(words) > 0:
             return True
-        # Numbers can be names: those that pandas gives, years, or wavelengths beside a named label.
-        values = [parse_number(fold(cell).replace(",", "."), ".") for cell in self.cells]
+        for place in (place for place, word in words.items() if word == fold(label)):
+            column = [row[place] for row in self.below if place < len(row)]
+            if place in self.numeric or 2 * len(set(column)) <= len(column):
+                return False  # A word over numbers or other classes, whatever the rest is called.
+        # Numbers can be names: those that pandas gives, or years.
+        values = [parse_number(fold(cell), ".") for cell in self.cells]
         numbers = [value for value in values if value is not None]
         steps = {second - first for first, second in pairwise(numbers)}
-        label_is_word = fold(label) in words.values()
-        if steps == {1} and (numbers[0] == 0 or numbers[0] >= 1900):
-            return len(numbers) == 2 and not label_is_word
-        if label_is_word and len(numbers) >= 5 and min(steps) * max(steps) > 0:
+        if steps == {1} and len(numbers) > 2 and (numbers[0] == 0 or numbers[0] >= 1900):
             return False
         return bool(numbers or self.numeric)
 
@@ -120,7 +121,7 @@ def find_header(
         absent, names = features or [label], list(filter(None, first.cells))
         if first.row != header.row or not found:
             choose = f"set {file.setting('header_row')} or table.separator"
-        if first.is_data(label) and (first.numeric or found):
+        if not file.header_row and first.is_data(label) and (first.numeric or found):
             raise InputError(
                 f"{file.path}: the header is missing, so there is no column {quoted(absent)}. "
                 f"The first row holds {quoted(names, 40)}. Add a row of column names above it. "

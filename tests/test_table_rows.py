@@ -54,12 +54,22 @@ def test_a_label_that_is_no_column_lists_the_columns(tmp_path, label):
 
 @pytest.mark.parametrize(
     "names",
-    [[0, 1, 2, 3], [2019, 2020, 2021, 2022], [0, 1, 2, "kind"], ["id", 7, 3, "y"]],
+    [
+        [0, 1, 2, 3],
+        [2019, 2020, 2021, 2022],
+        [0, 1, 2, "kind"],
+        ["id", 7, 3, "y"],
+        [2010, 2015, 2020, "y"],
+        ["1. I like it", "2. It is good", "3. It is cheap", "y"],
+        ["1x1", "1x2", "2x1", "y"],
+        ["No", "Na", "0-10", "y"],
+    ],
 )
 def test_numbers_can_be_names(tmp_path, names):
-    file = save(DIGITS.set_axis(names, axis=1), tmp_path / "t.csv")
-    settings = {"header_row": 1} if names[0] == "id" else {}
-    assert rows_of(load(file, str(names[-1]), **settings)) == 200
+    frame = DIGITS.set_axis(names, axis=1)
+    assert rows_of(load(save(frame, tmp_path / "t.csv"), str(names[-1]))) == 200
+    if names[-1] == "y":
+        assert rows_of(load(save(frame.assign(y=["a", "b"] * 100), tmp_path / "t.csv"), "y")) == 200
 
 
 def test_a_class_can_be_named_like_its_column(tmp_path):
