@@ -8,7 +8,7 @@ from dppfl.learning.table_infer import MIN_PUBLISHED_ROWS
 from dppfl.learning.table_schema import Classes, Date, Schema
 from dppfl.learning.table_text import category_key, fold, quoted
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.table_settings import TableSettings
+from dppfl.schemas.table_settings import ROW_SETTINGS, TableSettings
 
 
 def refuse_idle_settings(settings: TableSettings, *, has_csv: bool) -> None:
@@ -19,7 +19,7 @@ def refuse_idle_settings(settings: TableSettings, *, has_csv: bool) -> None:
         raise InputError(f"{quoted(both)} is in both table.classes and table.missing.")
     files = {"": has_csv, "validation_": settings.validation, "holdout_": settings.holdout}
     for prefix, given in files.items():
-        for name in (f"{prefix}header_row", f"{prefix}footer_rows"):
+        for name in (prefix + name for name in ROW_SETTINGS):
             if not given and getattr(settings, name) is not None:
                 other = f" For the validation file, set table.validation_{name}."
                 raise InputError(

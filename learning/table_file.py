@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dppfl.learning.table_header import Header, find_header, no_such_columns, split
-from dppfl.learning.table_rows import data_rows, footer_advice
+from dppfl.learning.table_rows import data_rows, row_advice
 from dppfl.learning.table_text import fold, shown_decimal
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.table_settings import TableFile, TableSettings
@@ -74,17 +74,15 @@ class Table:
             reason = f", which {wanted_by} names"
             raise InputError(no_such_columns(self.file, absent, self.names, reason))
 
-    def footer_advice(self, row: int) -> str:
-        return footer_advice(self.file, self.header, row, self.end)
+    def row_advice(self, row: int) -> str:
+        return row_advice(self.file, self.header, row, self.end)
 
     def bad_cell(self, name: str, position: int, problem: str) -> InputError:
         row = self.frame.index[position]
         value = str(self[name].iloc[position])[:60]
-        if row == self.header.row + 1:
-            problem += " If the row holds units or more names, delete it."
         return InputError(
             f"{self.file.path}, row {row}, column {name!r}: {value!r} {problem}"
-            + self.footer_advice(row)
+            + self.row_advice(row)
         )
 
 

@@ -1,7 +1,6 @@
 """Find the row of a CSV file that names the columns, or say why that is unclear."""
 
 import csv
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from itertools import islice, pairwise
 from statistics import median_high
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from dppfl.learning.table_text import MISSING, NO_NUMBER, fold, parse_number, quoted, tidy
+from dppfl.learning.table_text import MISSING, NO_NUMBER, fold, is_word, parse_number, quoted, tidy
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.table_settings import TableFile
 
@@ -21,7 +20,7 @@ MAX_ROWS_ABOVE_HEADER = 100
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_ROWS = 100
-_NUMBER_OR_DATE = re.compile(r"\W*\d|(yes|no|true|false)$")
+_NO_VALUE = MISSING | NO_NUMBER
 
 
 def split(lines: Iterable[str], separator: str, *, strict: bool = False) -> "Reader":
@@ -47,7 +46,7 @@ class Header:
         votes: Counter[int] = Counter()
         for row in below:
             for place, cell in enumerate(row):
-                votes[place] += -2 if _is_word(cell) else bool(_NUMBER_OR_DATE.match(cell))
+                votes[place] += -2 if is_word(cell) else cell not in _NO_VALUE
         return cls(separator, index + 1, cells, below, set(+votes))
 
     @property
@@ -57,7 +56,7 @@ class Header:
 
     def has_names(self, row: Sequence[str]) -> bool:
         """Whether the row has words in most of the numeric columns, and so cannot be data."""
-        words = sum(_is_word(fold(row[place])) for place in self.numeric if place < len(row))
+        words = sum(is_word(fold(row[place])) for place in self.numeric if place < len(row))
         return 2 * words > len(self.numeric)
 
     def fits(self, row: Sequence[str]) -> bool:
@@ -67,18 +66,19 @@ class Header:
         """Whether the supposed names are values like those below them."""
         if self.has_names(self.cells):
             return False
-        words = {place: word for place, word in enumerate(map(fold, self.cells)) if _is_word(word)}
+        words = {place: word for place, word in enumerate(map(fold, self.cells)) if is_word(word)}
         again = [w for at, w in words.items() if any(row[at : at + 1] == [w] for row in self.below)]
         if fold(label) in again or 2 * len(again) >= len(words) > 0:
             return True
-        for place in (place for place, word in words.items() if word == fold(label)):
-            column = [row[place] for row in self.below if place < len(row)]
-            if place in self.numeric or 2 * len(set(column)) <= len(column):
-                return False  # A word over numbers or other classes, whatever the rest is called.
-        # Numbers can be names: those that pandas gives, or years.
-        values = [parse_number(fold(cell), ".") for cell in self.cells]
+        # Numbers can be names: years, wavelengths, or those that pandas gives.
+        values = [parse_number(fold(cell).replace(",", "."), ".") for cell in self.cells]
         numbers = [value for value in values if value is not None]
         steps = {second - first for first, second in pairwise(numbers)}
+        in_order = not steps or min(steps) * max(steps) > 0
+        for place in (place for place, word in words.items() if word == fold(label)):
+            column = [row[place] for row in self.below if place < len(row)]
+            if place in self.numeric or (in_order and 2 * len(set(column)) <= len(column)):
+                return False  # The label is a word over numbers, or over classes that it is not.
         if steps == {1} and len(numbers) > 2 and (numbers[0] == 0 or numbers[0] >= 1900):
             return False
         return bool(numbers or self.numeric)
@@ -181,7 +181,3 @@ def _data_above(header: Header, rows: list[list[str]], wanted: set[str]) -> int 
 
 def _size(row: list[str]) -> int:
     return sum(1 for cell in row if cell.strip())
-
-
-def _is_word(folded: str) -> bool:
-    return not (folded in MISSING or folded in NO_NUMBER or _NUMBER_OR_DATE.match(folded))

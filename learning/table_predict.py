@@ -13,12 +13,13 @@ from dppfl.learning import table_model
 from dppfl.learning.table_file import Table, read_table
 from dppfl.learning.table_schema import Classes, Rows, Schema
 from dppfl.learning.table_text import fold, is_number
-from dppfl.learning.table_totals import FEWEST_TERMS, SUMS, not_data, summary_rows
+from dppfl.learning.table_totals import SUMS, not_data, summary_rows
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.scores import score_value
 from dppfl.schemas.table_settings import TableSettings
 from dppfl.schemas.task import Weights
 
+_FEWEST_ROWS_WITH_TOTALS = 5  # Among fewer, even a row called "Total" may be data.
 _STARTS_FORMULA = frozenset("=+-@\t\r")
 
 
@@ -70,12 +71,10 @@ def predict_file(model: Path, rows_file: Path, settings: TableSettings) -> Predi
 
     doubts = schema.doubts(rows)
     for position, what in sorted(summary_rows(table).items()):
-        if what == SUMS and len(table) > FEWEST_TERMS:
+        if what == SUMS and len(table) >= _FEWEST_ROWS_WITH_TOTALS:
             raise not_data(table, position, what)
         row = table.frame.index[position]
-        doubts.append(
-            f"row {row} holds {what}, and has a prediction too.{table.footer_advice(row)}"
-        )
+        doubts.append(f"row {row} holds {what}, and has a prediction too.{table.row_advice(row)}")
     score = _score(schema, weights, rows, table) if label.name in table else None
     return Predictions(table, columns, doubts, score)
 

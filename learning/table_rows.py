@@ -46,6 +46,9 @@ def data_rows(
     keep[empty] = False
     end = int(np.flatnonzero(keep).max(initial=0)) + 1
     keep[repeated] = False
+    under = slice(header.row, header.row + (file.subheader_rows or 0))
+    subheader = int(keep[under].sum())
+    keep[under] = False
     footer = file.footer_rows
     if footer is None:
         # Lone cells under the last empty row are notes: they cannot be rows of this table.
@@ -54,21 +57,27 @@ def data_rows(
         footer = end - gap if are_notes and end - gap <= MAX_FOOTER_ROWS else 0
     left_out = {
         "above the header": header.row - 1,
+        "subheader": subheader,
         "empty": len(empty),
         "the header again": len(repeated),
         "footer": int(keep[max(0, end - footer) :].sum()),
     }
     keep[max(0, end - footer) :] = False
     if not keep.any():
-        besides = f" besides {file.setting('footer_rows')}" if left_out["footer"] else ""
+        cuts = [file.setting(f"{part}_rows") for part in ("subheader", "footer") if left_out[part]]
+        besides = f" besides {' and '.join(cuts)}" if cuts else ""
         raise InputError(f"{file.path} has a header, but no rows of data{besides}.")
     data = DataRows(list(compress(rows, keep.tolist())), np.flatnonzero(keep) + 1, end, left_out)
     _refuse_other_widths(file, header, data, widths[keep])
     return data
 
 
-def footer_advice(file: TableFile, header: Header, row: int, end: int) -> str:
-    if end - row >= MAX_FOOTER_ROWS or row == header.row + 1:
+def row_advice(file: TableFile, header: Header, row: int, end: int) -> str:
+    """The setting that would leave the row out, if it is at either end of the table."""
+    if row == header.row + (file.subheader_rows or 0) + 1:
+        setting = f"{file.setting('subheader_rows')} = {row - header.row}"
+        return f" If the row is not data, as with units or more names, set {setting}."
+    if end - row >= MAX_FOOTER_ROWS:
         return ""
     setting = f"{file.setting('footer_rows')} = {end - row + 1}"
     return f" If the rows from here on are totals or notes, set {setting}."
@@ -149,5 +158,5 @@ def _refuse_other_widths(
         f"column, and put quotes around a value that holds {header.separator!r}."
     )
     row = rows.numbers[index]
-    advice = footer_advice(file, header, row, rows.end)
+    advice = row_advice(file, header, row, rows.end)
     raise InputError(f"{file.path}, row {row}: {problem}{advice}")

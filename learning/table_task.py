@@ -25,7 +25,7 @@ from dppfl.learning.table_infer import (
 )
 from dppfl.learning.table_schema import Classes, Rows, Schema
 from dppfl.learning.table_text import MISSING, category_key, fold, quoted
-from dppfl.learning.table_totals import not_data, note_rows, summary_rows
+from dppfl.learning.table_totals import not_data, stray_rows, summary_rows
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.table_settings import TableSettings
 from dppfl.schemas.task import Context, Weights
@@ -205,7 +205,8 @@ def _labelled(table: Table, label: str, classes: Sequence[object] | None, *, ask
             )
     if not present.any():
         raise InputError(f"{table.file.path} has no row with a value for the label {label!r}.")
-    for position, what in sorted((summary_rows(table) | note_rows(table, label)).items()):
+    strays = stray_rows(table, label) if ask and classes == () else {}
+    for position, what in sorted((strays | summary_rows(table)).items()):
         if present[position]:
             raise not_data(table, position, what)
     return table if present.all() else table.without(~present, reason)

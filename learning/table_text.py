@@ -12,6 +12,7 @@ MISSING = frozenset(
 )
 # These can be categories, as in a blood group's sign, but they cannot be numbers.
 NO_NUMBER = frozenset({"none", "-", "--", "–", "—", ".", "..", "missing", "unknown"})
+_NUMBER_OR_DATE = re.compile(r"\W*\d|(yes|no|true|false)$")
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _ORNAMENTS = str.maketrans("−–", "--", "$€£¥₹")
 _GROUPED = r"[1-9]\d{{0,2}}(?:[{0} '’]\d{{2,3}})*[{0} '’]\d{{3}}"
@@ -81,6 +82,10 @@ def category_key(text: str, *, case_sensitive: bool) -> str:
     if number := re.fullmatch(r"(-?)0*(\d+)(?:(?:\.|,(?!\d{3}$))(\d*?)0*)?", folded):
         return f"{number[1]}{number[2]}.{number[3] or ''}".rstrip(".")
     return tidy(text) if case_sensitive else folded
+
+
+def is_word(folded: str) -> bool:
+    return not (folded in MISSING or folded in NO_NUMBER or _NUMBER_OR_DATE.match(folded))
 
 
 def is_number(text: str) -> bool:

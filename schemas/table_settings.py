@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 from dppfl.schemas.paths import PathSetting
 
+ROW_SETTINGS = ("header_row", "subheader_rows", "footer_rows")
+
 _Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 _CountOrZero = Annotated[int, Meta(ge=0, le=1_000_000)]
 
@@ -16,6 +18,7 @@ class TableFile(Struct, frozen=True):
 
     path: Path
     header_row: int | None = None
+    subheader_rows: int | None = None
     footer_rows: int | None = None
     prefix: str = ""
 
@@ -40,10 +43,13 @@ class TableSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
 
     # Each file has its own, since another file's would cost it rows.
     header_row: _Count | None = None
+    subheader_rows: _CountOrZero | None = None
     footer_rows: _CountOrZero | None = None
     validation_header_row: _Count | None = None
+    validation_subheader_rows: _CountOrZero | None = None
     validation_footer_rows: _CountOrZero | None = None
     holdout_header_row: _Count | None = None
+    holdout_subheader_rows: _CountOrZero | None = None
     holdout_footer_rows: _CountOrZero | None = None
 
     # The schema. A deployment fixes it at `dppfl init`, and sites take it from the ledger.
@@ -68,5 +74,5 @@ class TableSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
 
     def file(self, path: str | Path, prefix: str = "") -> TableFile:
         """`prefix` is "validation_" or "holdout_" for those files."""
-        rows = getattr(self, f"{prefix}header_row"), getattr(self, f"{prefix}footer_rows")
-        return TableFile(Path(path), *rows, prefix)
+        rows = {name: getattr(self, prefix + name) for name in ROW_SETTINGS}
+        return TableFile(Path(path), **rows, prefix=prefix)

@@ -115,6 +115,17 @@ def test_options_settle_what_is_unclear_and_what_is_left_out_is_counted(tmp_path
     )
 
 
+def test_units_can_be_left_out_and_rows_numbered_1_2_3_are_no_sums(tmp_path):
+    trained(tmp_path, GRADES)
+    file = tmp_path / "new.csv"
+    file.write_text("id,grade,score\n,,points\n1,Good,30\n2,Poor,70\n3,Good,55\n")
+    with pytest.raises(InputError, match=r"row 2, .* set --subheader-rows 1\."):
+        predict(tmp_path, file)
+    result = predict(tmp_path, file, "--subheader-rows", 1)
+    assert len(output(result)) == 3
+    assert result.stderr == f"{file}: left out 1 of 4 rows (subheader)\n"
+
+
 def test_evident_totals_get_no_prediction(run, tmp_path):
     new = clinic(rows=20)
     file = save(pd.concat([new, new[["age", "cost"]].sum().to_frame().T]), tmp_path / "new.csv")

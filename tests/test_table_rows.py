@@ -38,7 +38,12 @@ def test_no_cell_of_a_file_without_a_header_passes_for_a_label(tmp_path, frame):
 
 
 @pytest.mark.parametrize(
-    ("text", "label"), [("1,2,3\n4,5,6\n7,8,9\n", "9"), ("P1,53,1\nP2,40,0\nP3,61,0\n", "P1")]
+    ("text", "label"),
+    [
+        ("1,2,3\n4,5,6\n7,8,9\n", "9"),
+        ("P1,53,1\nP2,40,0\nP3,61,0\n", "P1"),
+        ("T,2,8,3\n" + "I,5,12,3\nD,4,11,6\n" * 9, "T"),
+    ],
 )
 def test_a_value_that_occurs_once_is_no_name_either(tmp_path, text, label):
     with pytest.raises(InputError, match="the header is missing"):
@@ -58,7 +63,7 @@ def test_a_label_that_is_no_column_lists_the_columns(tmp_path, label):
         [0, 1, 2, 3],
         [2019, 2020, 2021, 2022],
         [0, 1, 2, "kind"],
-        ["id", 7, 3, "y"],
+        ["id", 3, 7, "y"],
         [2010, 2015, 2020, "y"],
         ["1. I like it", "2. It is good", "3. It is cheap", "y"],
         ["1x1", "1x2", "2x1", "y"],
@@ -136,10 +141,58 @@ def test_ordinary_rows_are_not_taken_for_totals(tmp_path):
             assert rows_of(load(save(frame, tmp_path / "t.csv"))) == 60
 
 
-def test_a_note_does_not_become_a_class(tmp_path):
-    file = written(tmp_path, FRAME.iloc[:, ::-1].to_csv(index=False) + "Source: us,,,,,,\n")
-    with pytest.raises(InputError, match=r"row 202 holds nothing but a label .*footer_rows = 1"):
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"x": [0, 1, 0, 1, 0, 1, 0, 1, 0, 4]},
+        {"x": [3, 1, 3, 2, -3, 1, -2, 3, -3, 5]},
+        {"x": [5, 1, 1, 2, 1, 0, 0, 0, 0, 0], "z": range(20, 30)},
+    ],
+)
+def test_a_few_small_numbers_can_add_up_by_chance(tmp_path, columns):
+    file = save(pd.DataFrame({**columns, "outcome": ["a", "b"] * 5}), tmp_path / "t.csv")
+    assert rows_of(load(file, categorical=("x",))) == 10
+
+
+WORDS = FRAME[["outcome", "city", "smoker"]].to_csv(index=False)
+NAMES, BODY = WORDS.split("\n", 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "row", "setting"),
+    [
+        (WORDS + "Source: us,,\n", 202, "footer_rows"),
+        (WORDS + "200,Total,\n", 202, "footer_rows"),
+        (f"{NAMES}\n-,,-\n{BODY}", 2, "subheader_rows"),
+        (f"{NAMES}\nAre you ill?,Where do you live?,Do you smoke?\n{BODY}", 2, "subheader_rows"),
+    ],
+    ids=["note", "count", "units", "questions"],
+)
+def test_a_row_that_is_not_data_does_not_become_a_class(tmp_path, text, row, setting):
+    clean = load(written(tmp_path, WORDS))
+    file = written(tmp_path, text)
+    with pytest.raises(InputError, match=rf"row {row} holds a label that no .*\.{setting} = 1"):
         load(file)
+    assert load(file, **{setting: 1}).settings() == clean.settings()
+
+
+def test_a_second_header_with_other_names_is_refused_but_a_rare_class_is_not(tmp_path):
+    with pytest.raises(InputError, match="row 202 holds a label that no other row has"):
+        load(written(tmp_path, WORDS + WORDS.replace("city", "town")))
+    assert "dead" in load(written(tmp_path, WORDS + "dead,Oslo,\n")).schema.label.values
+
+
+def test_rows_of_units_have_a_setting_and_are_counted(tmp_path):
+    frame = FRAME[NUMBERS]
+    clean = load(save(frame, tmp_path / "t.csv"), "cost")
+    text = frame.to_csv(index=False).replace("\n", "\nyears,kg,EUR\nint,float,float\n", 1)
+    file = written(tmp_path, text)
+    for given, advised in ((None, 1), (1, 2)):
+        with pytest.raises(InputError, match=rf"set table\.subheader_rows = {advised}"):
+            load(file, "cost", subheader_rows=given)
+    task = load(file, "cost", subheader_rows=2)
+    assert task.settings() == clean.settings()
+    assert "left out 2 of 202 rows (subheader)" in task.describe()
 
 
 def test_lines_that_look_like_rows_can_be_one_cell(tmp_path):

@@ -11,7 +11,8 @@ import click
 from dppfl.schemas.errors import InputError, RunError
 
 _READING = (
-    "encoding|separator|decimal|missing|header_row|footer_rows|repeated_header|multiline_cells"
+    "encoding|separator|decimal|missing|header_row|subheader_rows|footer_rows|repeated_header"
+    "|multiline_cells"
 )
 
 
@@ -33,6 +34,12 @@ _READING = (
     type=click.IntRange(1, 10**6),
     metavar="N",
     help="The row with the columns' names, from 1.",
+)
+@click.option(
+    "--subheader-rows",
+    type=click.IntRange(0, 10**6),
+    metavar="N",
+    help="Units and the like to leave out under the header.",
 )
 @click.option(
     "--footer-rows",
