@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dppfl.learning.table_cells import Cells
 from dppfl.learning.table_file import Table
 from dppfl.learning.table_infer import MIN_PUBLISHED_ROWS
-from dppfl.learning.table_schema import Classes, Date, Schema
+from dppfl.learning.table_schema import Date, Schema
 from dppfl.learning.table_text import category_key, fold, quoted
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.table_settings import ROW_SETTINGS, TableSettings
@@ -36,7 +36,7 @@ def refuse_other_schema(
     def keys(values: Collection[object]) -> set[str]:
         return {category_key(str(value), case_sensitive=schema.case_sensitive) for value in values}
 
-    classes = schema.label.values if isinstance(schema.label, Classes) else ()
+    classes = schema.classes or ()
     fixed: dict[str, object] = {
         "kind": "classification" if classes else "regression",
         "model": "mlp" if schema.hidden else "linear",

@@ -142,6 +142,10 @@ class Schema(Struct, frozen=True, kw_only=True):
         return [c.name for c in self.quantities] + [c.name for c in self.categories]
 
     @property
+    def classes(self) -> tuple[str, ...] | None:
+        return self.label.values if isinstance(self.label, Classes) else None
+
+    @property
     def inputs(self) -> int:
         """Each quantity has a second input, which says that it is missing."""
         return 2 * len(self.quantities) + sum(column.width for column in self.categories)

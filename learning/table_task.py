@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import structlog
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dppfl.learning import table_model
@@ -110,14 +111,15 @@ def load_table_task(
     if client is None:
         refuse_idle_settings(settings.table, has_csv=settings.csv is not None)
     features = schema.features if schema else []
-    paths = {
-        "": settings.csv,
-        "validation_": options.validation,
-        "holdout_": options.holdout if client is None else None,
-    }
+    common = options if client is None or schema is None else _for_common_file(options, schema)
+    files = [
+        (settings.csv, "", options),
+        (options.validation, "validation_", common),
+        (options.holdout if client is None else None, "holdout_", options),
+    ]
     tables = [
-        None if path is None else read_table(options.file(path, prefix), options, label, features)
-        for prefix, path in paths.items()
+        None if path is None else read_table(how.file(path, prefix), how, label, features)
+        for path, prefix, how in files
     ]
     for table in filter(None, tables):
         table.require([label, *features], "the federation's schema")
@@ -125,7 +127,7 @@ def load_table_task(
     source = tables[1] or tables[0]
     classes: Sequence[object] | None  # Those known so far. None for a quantity.
     if schema:
-        classes = schema.label.values if isinstance(schema.label, Classes) else None
+        classes = schema.classes
     elif source:
         classes = options.classes if is_classification(source, label, options) else None
     else:
@@ -174,6 +176,20 @@ def load_table_task(
         holdout=scored if holdout is validation else schema.encode(holdout) if holdout else None,
         notes=notes,
     )
+
+
+def _for_common_file(own: TableSettings, schema: Schema) -> TableSettings:
+    """A site's settings describe its own file. The founder's file gets them only if it must."""
+    plain = replace(own, encoding="utf-8", separator=None, decimal=None, day_first=None)
+    if plain == own or own.validation is None:
+        return own
+    name = schema.label.name
+    try:
+        table = read_table(own.file(own.validation, "validation_"), plain, name, schema.features)
+        schema.encode(_labelled(table, name, schema.classes, ask=False))
+    except InputError:
+        return own
+    return plain
 
 
 def _label(named: str | None, schema: Schema | None) -> str:

@@ -61,6 +61,23 @@ def test_an_agent_can_hold_the_founders_idle_settings(file):
     assert len(load(metadata=metadata, **held).validation) == 200
 
 
+@pytest.mark.parametrize(
+    ("saved", "table"),
+    [
+        ({"encoding": "cp1252"}, {"encoding": "cp1252"}),
+        ({"encoding": "utf-16", "sep": "^"}, {"encoding": "utf-16", "separator": "^"}),
+        ({"sep": ";", "decimal": ","}, {"decimal": ","}),
+    ],
+)
+def test_a_sites_way_of_reading_spares_the_common_file(file, tmp_path, saved, table):
+    metadata = load(validation=file).metadata()
+    clean = load(file, client=0, metadata=metadata, validation=file).settings()
+    own = save(clinic(), tmp_path / "own.csv", **saved)
+    for common in (file, own):
+        site = load(own, client=0, metadata=metadata, validation=common, **table)
+        assert site.settings() == clean
+
+
 def test_a_released_run_with_idle_settings_is_extended(release, file, tmp_path):
     idle = ("model=linear", "hidden=8", f"validation={file}", "validation_fraction=0.3")
     options = [word for setting in idle for word in ("--set", f"table.{setting}")]
