@@ -59,10 +59,10 @@ def refuse_other_schema(
             if kind not in (None, setting):
                 raise _fixed(setting, f"reads {name!r} as {kind}")
             # Only the validation rows show why the schema lacks a column.
-            if kind is None and validation is not None:
+            if kind is None and validation is not None and setting != "ignore":
                 if not any(name in table for table in tables):
                     validation.require([name], f"table.{setting}")
-                if setting != "ignore" and not _too_sparse(validation, name):
+                if not _too_sparse(validation, name):
                     raise _fixed(setting, f"leaves out {name!r}")
 
 

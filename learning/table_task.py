@@ -156,7 +156,9 @@ def load_table_task(
         )
     else:
         refuse_other_schema(settings.table, schema, list(filter(None, tables)), validation)
-        left_out = {}
+        # No refusal: a run cannot forget the setting, and may go on with a file without the column.
+        absent = [name for name in options.ignore if not any(t and name in t for t in tables)]
+        left_out = dict.fromkeys(absent, "in table.ignore, but in no file")
     notes += _left_out_notes(left_out, schema, options, training or validation)
 
     client_rows = {}

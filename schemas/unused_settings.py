@@ -13,6 +13,7 @@ from dppfl.schemas.errors import InputError
 from dppfl.schemas.primitives import Role
 from dppfl.schemas.scenario import Scenario
 from dppfl.schemas.settings import Settings, flattened
+from dppfl.schemas.table_settings import TableSettings
 from dppfl.schemas.task_settings import TaskSettings
 
 # Names of settings or of whole sections, with spaces between them, and why they have no effect.
@@ -179,6 +180,10 @@ def _of_a_federation(settings: Settings) -> Unused:
         yield "aggregation", "it is for a ledger on Fabric. Add --fabric FILE, or remove it"
     if settings.rules.cohort_size is None:
         yield "table.holdout", "only the cohort gate scores on it. Set cohort_size, or remove it"
+    # The table task compares other values with the model, but cannot tell a default from a choice.
+    for name in ("model", "hidden", "case_sensitive") if settings.initial_model else ():
+        if getattr(settings.table, name) == getattr(TableSettings(), name):
+            yield f"table.{name}", "the initial model's schema settles it. Remove it"
 
 
 def _of_the_task(settings: TaskSettings, *, is_own: bool = False) -> Unused:

@@ -41,7 +41,7 @@ def test_a_setting_must_agree_with_a_fixed_schema(file, client):
         ("case_sensitive", True),
         ("classes", ("ill", "well", "dead")),
         ("ignore", ("weight",)),
-        ("ignore", ("height",)),
+        ("numeric", ("height",)),
         ("numeric", ("age",)),
         ("numeric", ("cost",)),
         ("categorical", ("weight",)),
@@ -52,6 +52,17 @@ def test_a_setting_must_agree_with_a_fixed_schema(file, client):
         "'cost', 'Patient ID' (not in the schema)"
         in load(save(clinic().iloc[:, ::-1], file), client=client, metadata=metadata).describe()
     )
+
+
+def test_a_run_is_extended_on_a_file_without_its_ignored_column(file, tmp_path):
+    out = {"out": tmp_path / "run", "progress": False}
+    dppfl.run(csv=file, label="outcome", clients=3, rounds=1, table={"ignore": ["cost"]}, **out)
+    with pytest.raises(InputError, match=r"table.*--extend"):
+        dppfl.run(table={"learning_rate": 0.5}, **out)
+    save(clinic(seed=1).drop(columns="cost"), file)
+    assert dppfl.run(extend=True, rounds=2, table={"epochs": 1}, **out).rounds_committed == 2
+    task = load(file, metadata=load(file).metadata(), ignore=("cost",))
+    assert "'cost' (in table.ignore, but in no file)" in task.describe()
 
 
 def test_an_agent_can_hold_the_founders_idle_settings(file):

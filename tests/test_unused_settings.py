@@ -46,6 +46,7 @@ def no_effect(name):
         ({"task": adding(lambda _: 1), "table": {"hidden": 64}}, "table.hidden"),
         (TABLE | {"mnist": {"split": "iid"}}, "mnist.split"),
         (TABLE | {"table": {"model": "linear", "hidden": 8}}, "table.hidden"),
+        (TABLE | {"initial_model": "linear.safetensors", "table": {"model": "mlp"}}, "table.model"),
         (TABLE | {"table": {"holdout": "h.csv"}}, "table.holdout"),
         (
             TABLE | {"table": {"validation": "v", "validation_fraction": 0.1}},
