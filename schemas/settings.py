@@ -188,6 +188,8 @@ def convert_settings(given: Mapping[str, Any], shape: type[S]) -> S:
         raise InputError(f"unknown setting `{path + '.' if path else ''}{unknown[1]}`{hint}")
     if problem.startswith("Invalid enum value"):
         problem += f"; choose one of {', '.join(_known_keys(shape)[path])}"
+    if problem.startswith("Expected `array`"):
+        problem += '; write a list, as in ["a", "b"] or [-1]'
     raise InputError(f"setting `{path}`: {problem}" if path else problem)
 
 

@@ -53,6 +53,11 @@ def test_a_run_refuses_a_second_value(tmp_path, options, complaint):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_lone_value_for_a_list_is_told_its_form(tmp_path):
+    options = ("--set", "table.ignore=cost", "--out", tmp_path / "run")
+    assert 'write a list, as in ["a"' in cli("run", *options, code=2)
+
+
 def test_init_refuses_a_second_value(tmp_path):
     tables = ("--validation", "a.csv", "--set", "table.validation=b.csv")
     assert "`table.validation` is given two" in init(tmp_path, BUS, *tables, code=2)
