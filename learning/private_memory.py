@@ -24,6 +24,10 @@ from dppfl.learning.torch_state import ModelState
 from dppfl.schemas.errors import InputError
 
 
+class CarriedStateError(InputError):
+    """Earlier records have changed a record's gradient."""
+
+
 class Memory:
     def __init__(self, state: ModelState, objective: Objective) -> None:
         self._state, self._objective = state, objective
@@ -36,7 +40,7 @@ class Memory:
         yield
         for example, expected in zip(witnesses, before, strict=True):
             if not agree(expected, self._gradient(method, example, weights), self._state.dtype):
-                raise InputError(
+                raise CarriedStateError(
                     "with differential privacy, a record's gradient must not depend on the records "
                     "before it. The model, `loss`, `step` or `collate` keeps state in an outside "
                     "variable, such as a running statistic, a counter or a random generator: use "
@@ -50,10 +54,14 @@ class Memory:
         held: list[object] = []
         code = (objective.loss, objective.step, objective.batching.collate)
         kinds = {base for layer in self._state.model.modules() for base in type(layer).__mro__}
-        for each in (*code, *kinds):
-            for owner, variables in _variables(each):
+        waiting, seen = [*code, *kinds], set[object]()
+        while waiting:
+            for owner, variables in _variables(waiting.pop()):
                 names += [_Name(owner, name) for name in variables]
                 held += variables.values()
+                called = {each for each in variables.values() if isinstance(each, FunctionType)}
+                waiting += called - seen
+                seen |= called
         snapshot = Snapshot({"": held}, brief=True)
         snapshot.parts += names
         try:
@@ -72,7 +80,7 @@ class Memory:
 
 
 class _Name(Part):
-    """A variable in a dict of globals, or an attribute of a class or a closure's cell."""
+    """A variable in a dict of globals or attributes, or an attribute of a class or a closure's cell."""
 
     def _read(self) -> tuple[Any, ...]:
         owner = self.target
@@ -86,13 +94,13 @@ class _Name(Part):
 
 
 def _variables(code: Any) -> Iterator[tuple[object, dict[str, Any]]]:
-    """The variables that a function or a class names, and what holds them."""
+    """The variables that a function, a class or an object names, and what holds them."""
     if isinstance(code, partial):
         yield from _variables(code.func)
     elif inspect.ismethod(code):
-        yield from _variables(type(code.__self__))
+        yield from _attributes(code.__self__, code.__name__)
     elif not isinstance(code, FunctionType | type):
-        yield from _variables(type(code))
+        yield from _attributes(code, "__call__")
     elif is_library(code.__module__ or ""):
         return
     elif isinstance(code, type):
@@ -108,3 +116,14 @@ def _variables(code: Any) -> Iterator[tuple[object, dict[str, Any]]]:
         for cell in code.__closure__ or ():
             with suppress(ValueError):  # Not assigned yet.
                 yield cell, {"cell_contents": cell.cell_contents}
+
+
+def _attributes(owner: object, method: str) -> Iterator[tuple[object, dict[str, Any]]]:
+    """Only those that the method may use: the program may change the others meanwhile."""
+    names = [method]
+    for name in names:  # It grows by what each method names.
+        if isinstance(function := getattr(type(owner), name, None), FunctionType):
+            names += set(function.__code__.co_names).difference(names)
+    if isinstance(own := getattr(owner, "__dict__", None), dict):
+        yield own, {name: own[name] for name in names if name in own}
+    yield from _variables(type(owner))

@@ -21,7 +21,7 @@ from dppfl.learning import secure_noise
 from dppfl.learning.privacy_account import PrivacyAccount, best_order
 from dppfl.learning.private_clipping import ClippedSum
 from dppfl.learning.private_gradients import Method, Objective, RecordGradients
-from dppfl.learning.private_memory import Memory
+from dppfl.learning.private_memory import CarriedStateError, Memory
 from dppfl.learning.private_trial import Trial
 from dppfl.learning.torch_batches import Data, count_examples
 from dppfl.learning.torch_optimizer import RoundOptimizer
@@ -49,6 +49,7 @@ class PrivateTraining:
         self.settings = settings
         self._objective, self._epochs, self._steps = objective, epochs, steps
         self._checked: dict[int, _Checked] = {}  # By the data set's id.
+        self._carried: CarriedStateError | None = None
         best_order(settings, 1.0, 1)  # Refuses a budget that buys nothing.
 
     def check_model(self, state: ModelState) -> None:
@@ -58,6 +59,8 @@ class PrivateTraining:
 
     def check(self, state: ModelState, data: Data) -> Dataset[Any]:
         """Refuse what cannot be trained privately, before any budget is spent."""
+        if self._carried is not None:
+            raise self._carried
         if id(data) not in self._checked:
             records = checks.require_records(data, self.settings.delta)
             state.start_training()
@@ -88,7 +91,7 @@ class PrivateTraining:
             seeded(secrets.randbits(63), state.device),
             torch.enable_grad(),
             _full_precision(state.device),
-            Memory(state, self._objective).ruled_out(checked.method, checked.witnesses),
+            self._without_memory(state, checked),
         ):
             for _ in range(steps):
                 indices = secure_noise.poisson_sample(count, rate).tolist()
@@ -103,6 +106,16 @@ class PrivateTraining:
                 "client %d left a record out of a private batch %d times, most often for %s",
                 *(context.client, left_out.total(), left_out.most_common(1)[0][0]),
             )
+
+    @contextmanager
+    def _without_memory(self, state: ModelState, checked: _Checked) -> Iterator[None]:
+        """Once found, it stops every update: what records left would next pass for a constant."""
+        try:
+            with Memory(state, self._objective).ruled_out(checked.method, checked.witnesses):
+                yield
+        except CarriedStateError as error:
+            self._carried = error
+            raise
 
     def _account(self, context: Context) -> PrivacyAccount:
         if context.private_folder is None:

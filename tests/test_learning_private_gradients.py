@@ -165,6 +165,30 @@ def with_peak_in_class():
     return Scaled(WIDTH, CLASSES)
 
 
+class PeakKeeper:
+    def __init__(self):
+        self.peak = 0.0
+
+    def scaled(self, x):
+        self.peak = max(self.peak, float(x.abs().max()))
+        return x / self.peak
+
+    def __call__(self, model, batch):
+        return functional.cross_entropy(model(self.scaled(batch[0])), batch[1])
+
+
+def with_peak_in_a_helper():
+    peaks = [0.0]
+
+    def scaled(x, times):
+        peaks.append(float(x.abs().max()))
+        return scaled(x, times - 1) if times else x / max(peaks)
+
+    return {
+        "step": lambda model, batch: functional.cross_entropy(model(scaled(batch[0], 1)), batch[1])
+    }
+
+
 plain_batch_norm = partial(nn.BatchNorm1d, WIDTH, affine=False, track_running_stats=False)
 frozen_zeros = partial(nn.Parameter, torch.zeros(WIDTH), requires_grad=False)
 REFUSED = {
@@ -180,6 +204,9 @@ REFUSED = {
     "parameter 'codebook'": Case(one_layer(codebook_average, codebook=frozen_zeros)),
     "records before it": Case(mlp, options=with_peak_in_closure),
     "outside variable": Case(with_peak_in_class),
+    "running statistic": Case(mlp, options=lambda: {"step": PeakKeeper()}),
+    "keeps state": Case(mlp, options=lambda: {"step": PeakKeeper().__call__}),
+    "use constants": Case(mlp, options=with_peak_in_a_helper),
     "batch of one": Case(one_layer(lambda net, x: net.head(x[2]))),
     "no gradient": Case(mlp, options=lambda: {"loss": lambda outputs, _: outputs.detach().sum()}),
 }
@@ -205,7 +232,7 @@ def with_one_untried(record):
     return records, [records[0], record, *records[1:]]
 
 
-def test_outside_state_that_only_a_rare_record_sets_stops_the_update(tmp_path):
+def test_outside_state_that_only_a_rare_record_sets_stops_every_update(tmp_path):
     seen = {}
 
     def step(model, batch):
@@ -217,8 +244,10 @@ def test_outside_state_that_only_a_rare_record_sets_stops_the_update(tmp_path):
     records, with_outlier = with_one_untried(outlier(Case(mlp), 1e3))
     client.check(with_outlier)
     assert client.clipped_sum(records).any()
-    with pytest.raises(InputError, match="records before it"):
-        client.clipped_sum(with_outlier)
+    # The state stays set, so to a later round or another client it looks like a constant.
+    for data in (with_outlier, with_outlier, records):
+        with pytest.raises(InputError, match="records before it"):
+            client.clipped_sum(data)
 
 
 def test_a_log_that_step_keeps_is_left_alone(tmp_path):
