@@ -1,5 +1,6 @@
-"""Layers and data sets that private training refuses on sight."""
+"""Layers, losses and data sets whose faults in private training can be seen on sight."""
 
+import logging
 from bisect import bisect_right
 from typing import Any
 
@@ -18,6 +19,8 @@ from dppfl.schemas.errors import InputError
 
 REFUSAL = "this model cannot be trained with differential privacy"
 
+log = logging.getLogger(__name__)
+
 
 def require_private_layers(model: nn.Module) -> None:
     """Call it in training mode."""
@@ -32,6 +35,17 @@ def require_private_layers(model: nn.Module) -> None:
             raise InputError(
                 f"{REFUSAL}: `max_norm` changes rows of {name!r} without noise. Set it to None"
             )
+
+
+def warn_of_cancelled_weights(loss: object) -> None:
+    """They still count among a record's own labels, such as its pixels', so it is no refusal."""
+    if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+        return
+    if loss.weight is not None and loss.reduction == "mean":
+        log.warning(
+            "with differential privacy `loss` sees one record at a time, and a weighted mean "
+            'over one label cancels its class weight: give the loss reduction="sum"'
+        )
 
 
 def require_records(data: Data, delta: float) -> Dataset[Any]:

@@ -83,12 +83,12 @@ class RecordGradients:
             for group in stackable_groups(batches):
                 yield from self._of_group(group, errors)
 
-    def collated(self, example: Any) -> Any:
-        """The record as a batch of its own. It is a copy, which may be changed in place."""
+    def collated(self, *examples: Any) -> Any:
+        """A record as a batch of its own. It is a copy, which may be changed in place."""
         if (collate := self._objective.batching.collate) is None:
-            return default_collate([example] * (1 + self._method.twice))
+            return default_collate([*examples] * (1 + self._method.twice))
         with self._collate:
-            return _copied(collate([_copied(example)]))
+            return _copied(collate(_copied([*examples])))
 
     def alone(self, batch: Any) -> Rows:
         with self.passing(batch) as rows:

@@ -63,6 +63,8 @@ class PrivateTraining:
             raise self._carried
         if id(data) not in self._checked:
             records = checks.require_records(data, self.settings.delta)
+            if not self._checked:
+                checks.warn_of_cancelled_weights(self._objective.loss)
             state.start_training()
             with torch.enable_grad(), _full_precision(state.device):
                 method, examples = Trial(state, self._objective, records).run()

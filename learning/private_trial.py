@@ -34,6 +34,7 @@ from dppfl.schemas.errors import InputError
 
 TRIED_RECORDS = 12
 MOST_FAILURES = 3
+ROUNDING = 1e-5  # A gradient that should be zero may have this norm.
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,8 @@ class Trial:
         if not examples or len(errors) > MOST_FAILURES:
             raise InputError(
                 f"{REFUSAL}: each record goes through it as a batch of one, and {len(errors)} of "
-                f"{len(self._indices)} that were tried fail with {describe(errors[0])}"
+                f"{len(self._indices)} that were tried fail with {describe(errors[0])}. If the "
+                "cause is squeeze(), name its axis, as in squeeze(-1)"
             ) from errors[0]
         return method, examples
 
@@ -88,9 +90,8 @@ class Trial:
             for index in self._indices:
                 try:
                     example = self._data[index]
-                    with self._memory.undone():
-                        norm = float(norms_of(gradients.alone(gradients.collated(example))))
-                    (telling if 0 < norm < math.inf else others).append(example)
+                    norm = self._norm(gradients, example)
+                    (telling if ROUNDING < norm < math.inf else others).append(example)
                 except Exception as error:
                     errors.append(error)
         if others and not gradients.reached_model:
@@ -99,8 +100,24 @@ class Trial:
                 "from its outputs, without detach(), and without comparing records"
             )
         if others and not telling:
+            self._require_no_comparing(method, others)
             log.warning("each record tried alone has a gradient that is zero or not finite")
         return telling + others, errors
+
+    def _norm(self, gradients: RecordGradients, *examples: Any) -> float:
+        with self._memory.undone():
+            return float(norms_of(gradients.alone(gradients.collated(*examples))))
+
+    def _require_no_comparing(self, method: Method, idle: list[Any]) -> None:
+        """Records that teach nothing alone, but do together, would train on noise only."""
+        together = 0.0
+        with self._gradients(method) as gradients, suppress(Exception):
+            together = self._norm(gradients, *idle)
+        if 2 * ROUNDING * len(idle) < together < math.inf:
+            raise InputError(
+                f"{REFUSAL}: it learns only by comparing records, as with a contrastive or a Cox "
+                "loss, and each record goes through it alone. Use a loss of one record"
+            )
 
     def _require_no_learning_in_forward(self, method: Method, examples: list[Any]) -> None:
         """Such changes are undone. A mask or a clamp, the same for every record, loses nothing."""
@@ -140,13 +157,18 @@ class Trial:
             )
 
     def _mixes(self, example: Any, neighbour: Any) -> bool:
-        first, second = self._output([example, example]), self._output([example, neighbour])
+        """A recurrent layer that runs along the batch mixes in one direction only."""
+        first = self._output([example, example])
+        others = (self._output([example, neighbour]), self._output([neighbour, example]))
+        return any(self._mostly_differ(first, second) for second in others)
+
+    def _mostly_differ(self, first: Tensor | None, second: Tensor | None) -> bool:
         if first is None or second is None or first.shape != second.shape:
             return False
         rounding = torch.finfo(self._state.dtype or first.dtype).eps ** 0.5
         margin = rounding * float(first.abs().nan_to_num(0, 0, 0).max())
         same = torch.isclose(first, second, rtol=0, atol=margin, equal_nan=True)
-        # The first record's outputs are half of them, along whichever axis.
+        # The unchanged record's outputs are half of them, along whichever axis.
         return int(same.sum()) < same.numel() // 2
 
     def _output(self, examples: list[Any]) -> Tensor | None:

@@ -36,6 +36,8 @@ def mapped_gradients(
 ) -> dict[Tensor, Tensor]:
     """For each parameter that trains, a gradient for each batch along the first axis."""
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in trained.values()):
+        raise CannotMapError("a parameter's stand-in would not have its hooks")
 
     def loss(weights: dict[str, Tensor], batch: Any) -> Any:
         def call(*inputs: Any, **named: Any) -> Any:

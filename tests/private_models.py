@@ -199,6 +199,12 @@ def with_gradient_hook():
     return net
 
 
+def with_hook_for_outliers():
+    net = nn.Linear(WIDTH, CLASSES)
+    net.weight.register_hook(lambda gradient: gradient.clamp(-50, 50))
+    return net
+
+
 def frozen_batch_norm():
     layer = nn.BatchNorm1d(WIDTH).requires_grad_(False)
     layer.running_mean += 0.5
@@ -298,6 +304,7 @@ CASES = {
         one_layer(lambda net, x: checkpoint(net.head, net.layer(x), use_reentrant=True))
     ),
     "a hook on a gradient": Case(with_gradient_hook, side_by_side=False),
+    "a hook that only outliers meet": Case(with_hook_for_outliers, side_by_side=False),
     "frozen BatchNorm": Case(frozen_batch_norm, reference=frozen_batch_norm_loss),
     "mixing for outliers": Case(one_layer(mixing_for_outliers), side_by_side=True),
     "branching on outliers": Case(one_layer(branching_on_outliers), side_by_side=False),

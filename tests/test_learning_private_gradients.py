@@ -9,7 +9,18 @@ import numpy as np
 import pytest
 import torch
 from learning_support import context
-from private_models import CASES, CLASSES, WIDTH, Case, Net, linear, mlp, one_layer, point
+from private_models import (
+    CASES,
+    CLASSES,
+    WIDTH,
+    Case,
+    Net,
+    last_step,
+    linear,
+    mlp,
+    one_layer,
+    point,
+)
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import ConcatDataset, Subset, default_collate
@@ -189,17 +200,25 @@ def with_peak_in_a_helper():
     }
 
 
+def cox_loss(outputs, _):
+    risks = outputs[:, 0].tanh()
+    return (risks.exp().cumsum(0).log() - risks).mean()
+
+
+def correlation_step(model, batch):
+    outputs = model(batch[0])[:, 0]
+    centred = outputs - outputs.mean()
+    return -(centred / centred.norm()) @ batch[1].float()
+
+
 plain_batch_norm = partial(nn.BatchNorm1d, WIDTH, affine=False, track_running_stats=False)
 frozen_zeros = partial(nn.Parameter, torch.zeros(WIDTH), requires_grad=False)
 REFUSED = {
     "BatchNorm layer '1'": Case(lambda: zero_head_after(plain_batch_norm())),
     "depends on the others": Case(lambda: zero_head_after(Standardise())),
-    "check `batch_first`": Case(
-        lambda: Net(
-            lambda net, x: net.head(net.rnn(x.flip(0))[0].flip(0)[:, -1]), rnn=nn.GRU(6, 6)
-        ),
-        point(3, WIDTH),
-    ),
+    "check `batch_first`": Case(lambda: Net(last_step, rnn=nn.GRU(WIDTH, WIDTH)), point(3, WIDTH)),
+    "by comparing records": Case(mlp, options=lambda: {"loss": cox_loss}),
+    "a loss of one record": Case(mlp, options=lambda: {"step": correlation_step}),
     "parameter 'layer.bias'": Case(one_layer(initialised_from_data, ready=bool)),
     "parameter 'codebook'": Case(one_layer(codebook_average, codebook=frozen_zeros)),
     "records before it": Case(mlp, options=with_peak_in_closure),
@@ -220,6 +239,15 @@ def test_what_cannot_be_made_safe_is_refused_before_training(tmp_path, reason, p
     records.insert(place, outlier(case, 1e3))
     with pytest.raises(InputError, match=reason):
         Client(case, tmp_path).check(records)
+
+
+def test_class_weights_that_a_mean_would_cancel_are_reported(tmp_path, caplog):
+    for reduction in ("sum", "mean"):
+        loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]), reduction=reduction)
+        client = Client(Case(mlp, options=partial(dict, loss=loss)), tmp_path)
+        client.check(some_records())
+        client.check(some_records())
+        assert caplog.text.count('reduction="sum"') == (reduction == "mean")
 
 
 def some_records(count=40):
