@@ -80,7 +80,7 @@ class Memory:
 
 
 class _Name(Part):
-    """A variable in a dict of globals or attributes, or an attribute of a class or a closure's cell."""
+    """An entry in a dict of variables, or an attribute of a class or a closure's cell."""
 
     def _read(self) -> tuple[Any, ...]:
         owner = self.target
