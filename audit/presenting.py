@@ -6,6 +6,8 @@ from typing import Any
 
 from dppfl.audit.rounds import MODEL_CHECKS, RoundReport
 from dppfl.audit.verdict import Outcome, RoundSet, Verdict
+from dppfl.protocol.state import State
+from dppfl.schemas.primitives import Role
 
 VERDICT_FORMAT = 1
 MOST_LINES_A_SECTION = 20
@@ -22,6 +24,13 @@ def counted(number: int, noun: str) -> str:
 
 def refusals(reasons: Mapping[str, int]) -> str:
     return ", ".join(f"{times:,} {reason.replace('_', ' ')}" for reason, times in reasons.items())
+
+
+def without_epsilon(state: State) -> str:
+    """What must stand beside the highest ε, if it does not cover every client."""
+    clients = sum(party.role is Role.CLIENT for party in state.roster.parties.values())
+    without = clients - len(state.standing.privacy_spent)
+    return f"{counted(without, 'client')} reported no ε" if without else ""
 
 
 def headline(verdict: Verdict) -> str:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from dppfl.audit import report_charts as charts
-from dppfl.audit.presenting import counted, model_role, refusals, where_it_stands
+from dppfl.audit.presenting import counted, model_role, refusals, where_it_stands, without_epsilon
 from dppfl.audit.report_rounds import RunHistory, Spread
 from dppfl.audit.report_script_data import script_data
 from dppfl.audit.report_words import KINDS, REASONS, Measure, duration, size, some_of
@@ -112,9 +112,8 @@ class _RunView:
             yield Figure("Counted a round", share, scope)
         if standing.privacy_spent:  # In a run that is going, the open round has spent too.
             highest = f"{max(standing.privacy_spent.values())[0]:.3g}"
-            notes = [scope if self._verdict.stopped else scope and "in this log"]
-            if without := len(self.names) - len(standing.privacy_spent):
-                notes.append(f"{counted(without, 'client')} reported no ε")
+            when = scope if self._verdict.stopped else scope and "in this log"
+            notes = (when, without_epsilon(self.state))
             yield Figure("Highest ε spent", highest, "; ".join(filter(None, notes)))
         if self.rows:
             yield Figure("Time", duration(sum(row.total_seconds for row in self.rows)), scope)
@@ -147,10 +146,10 @@ class _RunView:
     def reputation_chart(self) -> charts.Chart | None:
         if not self.state.standing.reputations:
             return None
-        return _spread_chart([row.reputation for row in self.rows])
+        return _spread_chart([row.reputation for row in self.rows], "every client")
 
     def privacy_chart(self) -> charts.Chart | None:
-        return _spread_chart([row.epsilon for row in self.rows])
+        return _spread_chart([row.epsilon for row in self.rows], "each client that reported one")
 
     def reasons(self) -> list[tuple[DropReason, int, list[str]]]:
         """Each reason, how often it was given, and to whom, the most frequent first."""
@@ -188,11 +187,11 @@ class _RunView:
         return script_data(self.detailed, self.names, self.measure)
 
 
-def _spread_chart(spreads: Sequence[Spread | None]) -> charts.Chart | None:
+def _spread_chart(spreads: Sequence[Spread | None], if_alike: str) -> charts.Chart | None:
     series = {
         name: [getattr(spread, name) if spread else None for spread in spreads]
         for name in ("highest", "median", "lowest")
     }
     if series["highest"] == series["lowest"]:
-        series = {"every client": series["highest"]}
+        series = {if_alike: series["highest"]}
     return charts.lines(series, "{:g}".format)

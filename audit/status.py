@@ -8,7 +8,7 @@ from typing import Any
 from dppfl.audit.event_index import Stored
 from dppfl.audit.ledger_walk import LedgerWalk
 from dppfl.audit.log_files import read_log
-from dppfl.audit.presenting import printable
+from dppfl.audit.presenting import printable, without_epsilon
 from dppfl.audit.replay import standing_words
 from dppfl.audit.verdict import FailedAuditError, RoundSet, Verdict
 from dppfl.bus.run_folder import RunFolder
@@ -127,7 +127,8 @@ class Status:
                 yield f"Left out    {_some(left_out)}"
         if standing.privacy_spent:
             epsilon, delta = map(max, zip(*standing.privacy_spent.values(), strict=True))
-            yield f"Privacy     at most ε = {epsilon:.3g} spent, at δ = {delta:g}"
+            others_spent = f"; {without}" if (without := without_epsilon(state)) else ""
+            yield f"Privacy     at most ε = {epsilon:.3g} spent, at δ = {delta:g}{others_spent}"
         yield f"Last event  {_ago(time.time() - self.last_event_ms / 1e3)}"
         yield f"Federation  {state.charter.federation.hex()}"
 

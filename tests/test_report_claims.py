@@ -251,8 +251,11 @@ def test_a_sender_that_may_have_enrolled_since_the_last_entry_is_not_called_a_st
 def test_the_highest_epsilon_does_not_stand_for_clients_without_one(tmp_path):
     task = Drift()
     task.privacy_spent = lambda context: (2.0, 1e-5) if context.client else None
-    page = page_of(patient_run(tmp_path / "run", task, clients=3, rounds=1))
+    run = patient_run(tmp_path / "run", task, clients=3, rounds=1)
+    page = page_of(run)
     assert "Highest ε spent 2 1 client reported no ε" in page
+    assert "every client" not in page.partition("Privacy spent, ε")[2]
+    assert "δ = 1e-05; 1 client reported no ε" in cli("status", run.root).stdout
 
 
 def test_refused_events_are_shown_by_the_sender_that_they_claim(run):
