@@ -173,7 +173,7 @@ class FolderAudit:
             if problem := model_file_problem(path, chain.state, standing.result):
                 verdict.fail(Finding(Refusal.WRONG_MODEL, problem, place=path.name))
             else:
-                why = ", which has the best recorded score" if standing.best_model else ""
+                why = ", which has the best recorded score" if standing.result_is_best else ""
                 verdict.checked.append(
                     f"{path.name} is the model of round {standing.result.round}{why}."
                 )

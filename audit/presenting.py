@@ -76,7 +76,7 @@ def where_it_stands(verdict: Verdict) -> str | None:
 
 def model_role(verdict: Verdict) -> str:
     """What `standing.result` is to the run, as far as the audit can tell."""
-    is_best = verdict.chain and verdict.chain.state.standing.best_model
+    is_best = verdict.chain and verdict.chain.state.standing.result_is_best
     if verdict.failure:
         return "the best of those checked" if is_best else "the last one checked"
     if verdict.ending:

@@ -80,6 +80,11 @@ class Standing(Frozen, frozen=True, kw_only=True):
         return self.best_model or self.model
 
     @property
+    def result_is_best(self) -> bool:
+        """Until a round has a score, the last model stands in for the best."""
+        return bool(self.best_model) and self.best_score is not None
+
+    @property
     def carried(self) -> tuple[VectorRef, ...]:
         """The vectors of earlier rounds that the current one starts from."""
         return (self.model, self.moments) if self.moments else (self.model,)

@@ -37,6 +37,14 @@ def test_without_patience_the_result_is_the_last_model(tmp_path):
     assert (result.model_round, load_file(result.model)["w"][0]) == (4, 4)
 
 
+def test_no_model_is_called_the_best_if_none_has_a_score(tmp_path):
+    task = adding(lambda _: 1)
+    task.evaluate = lambda weights: float("nan") if weights["w"][0] else 0.5
+    result = run(task, tmp_path, rounds=3, patience=2)
+    assert result.model_round == 3
+    assert "best" not in cli("audit", result.out).output
+
+
 def test_the_audit_fails_a_last_model_in_place_of_the_best(tmp_path):
     result = run(scored(), tmp_path, rounds=9, patience=3)
     cli("audit", result.out, "--round", 5, "--write-model", tmp_path / "last.safetensors")
