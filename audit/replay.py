@@ -250,6 +250,10 @@ class Replay:
         else:
             verdict.unfinished = standing_words(state)
         self._close_round(set())
+        for ref in dict.fromkeys(state.standing.kept):
+            was_spared = ref.round <= self.pruned_through < state.round.number
+            if was_spared and self.vectors and not self.vectors.has(ref):
+                self._lack_vector(ref, chain.height - 1)
         self._orders.read(self._index.shelf(ORDER_SHELF), state, None)
         for height, gap in self._orders.gaps(None):
             self._lack(height, gap)

@@ -132,6 +132,9 @@ class LocalRun:
     async def _prepare(self, chain: Chain, bus: Bus) -> None:
         """Refuse to run a finished run again, and put any change of terms to the ledger."""
         settings, standing, folder = self._settings, chain.state.standing, self._federation.folder
+        lost = [ref for ref in standing.kept if not self._vectors.has(ref)]
+        if lost and settings.bus is None:  # A broker would send them again.
+            raise InputError(f"the run cannot go on without {self._vectors.path(lost[0])}")
         succeeded = standing.ending is not None and not standing.ending.failed
         if succeeded and settings.rounds == standing.rounds and not folder.model.exists():
             return  # Only the model's file is still to be written.

@@ -1,6 +1,7 @@
 """What a run gives its user: which model, under which name its score goes, and why it failed."""
 
 import json
+import shutil
 
 import pytest
 from audit_support import cli, cli_json
@@ -62,6 +63,20 @@ def test_the_best_model_outlasts_pruning_and_extending(tmp_path):
     assert (result.model_round, load_file(result.model)["w"][0]) == (7, 7)
     assert load_file(out / "model-round-2.safetensors")["w"][0] == 2
     assert cli("audit", out).exit_code == 0
+
+
+@pytest.mark.parametrize("lost", [2, 5])
+def test_a_model_that_pruning_spared_is_missed_before_the_run_goes_on(tmp_path, lost):
+    result = run(scored(), tmp_path, rounds=9, patience=3)
+    assert cli("prune", result.out, "--keep", 0).exit_code == 0
+    assert cli("audit", result.out).exit_code == 0
+    shutil.rmtree(result.out / f"log/vectors/{lost:06}")
+
+    code, verdict = cli_json("audit", result.out)
+    assert (code, [gap["round"] for gap in verdict["missing"]]) == (3, [lost])
+    with pytest.raises(dppfl.InputError, match=f"cannot go on without .*{lost:06}"):
+        run(scored(), tmp_path, rounds=6, extend=True)
+    assert result.model.exists()
 
 
 @pytest.mark.parametrize(
