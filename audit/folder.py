@@ -76,8 +76,10 @@ class FolderAudit:
         path = topic_path(self.folder.log, Topic.LEDGER)
         return path.stat().st_size if path.is_file() else 0
 
-    def _seems_cut(self) -> bool:
+    def _seems_cut(self, state: State) -> bool:
         """Only an ended run has a model file, and a live one may end during the audit."""
+        if state.standing.orders and not self._is_own_folder:
+            return False  # After an order for more rounds, an agent that is down keeps its model.
         return self.folder.model.is_file() and self._ledger_topic_bytes() == self._ledger_bytes
 
     def _summon(self, state: State) -> list[Witness]:

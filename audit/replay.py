@@ -68,7 +68,7 @@ class Replay:
     pruned_through: int = -1  # Up to this round, the log's keeper says that vectors were pruned.
     # Called once the records are read, so that a live run's other ledger is never the older.
     summon: Callable[[State], Sequence[Witness]] = lambda genesis: ()
-    seems_cut: Callable[[], bool] = lambda: False  # Asked last, of a ledger that has no end.
+    seems_cut: Callable[[State], bool] = lambda last: False  # Asked last, of a ledger with no end.
     in_memory: bool = False  # For a full disk: no temporary file, and memory grows with the log.
     verdict: Verdict = field(default_factory=Verdict)
 
@@ -279,7 +279,7 @@ class Replay:
             detail = f"it stands where ledger entry {chain.height} is due, and is {junk.detail}"
             raise FailedAuditError(replace(junk, detail=detail))
         verdict.ledger_goes_on = bool(longer)
-        if verdict.unfinished and not (verdict.lacks_named or self.seems_cut()):
+        if verdict.unfinished and not (verdict.lacks_named or self.seems_cut(chain.state)):
             verdict.is_going = True
             torn = verdict.withdraw("cut_file")
             verdict.unchecked += [f"A record that was being written to {t.place}." for t in torn]

@@ -201,6 +201,16 @@ def test_a_finished_run_with_a_cut_ledger_is_not_said_to_be_going(run):
     assert not re.search("still going|not ended", page)
 
 
+def test_an_agents_model_from_an_earlier_ending_does_not_make_a_live_log_a_cut_one(tmp_path):
+    patient_run(tmp_path / "run", clients=3, rounds=1)
+    run = patient_run(tmp_path / "run", clients=3, rounds=3, extend=True)
+    run.write(Topic.LEDGER, run.read(Topic.LEDGER)[:11])
+    (run.root / "model-round-1.safetensors").replace(run.folder.model)
+    for path in (run.folder.settings, run.folder.ledger):  # An agent's copy has neither.
+        path.unlink()
+    assert "The run is still going" in page_of(run)
+
+
 def test_a_live_run_reads_as_one_however_the_reads_fall(tmp_path):
     task, run = Held(), SimpleNamespace(root=tmp_path / "run")
     runner = threading.Thread(target=patient_run, args=(run.root, task), kwargs={"clients": 3})
