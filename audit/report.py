@@ -85,6 +85,7 @@ class _RunView:
         self.names = [name for name, party in parties.items() if party.role is Role.CLIENT]
         self.names.sort(key=lambda name: parties[name].index)
         self.committed = [row for row in self.rows if row.outcome == "committed"]
+        self.is_unmoved = bool(self.committed) and state.model_digest == history.initial_model
         self.detailed = self.rows[-min(MOST_ROUNDS_IN_DETAIL, MOST_CELLS // len(self.names)) :]
         self.measure = Measure.of(state.charter)
         # Empty if the rounds below are the whole run.

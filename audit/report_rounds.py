@@ -94,10 +94,13 @@ class RunHistory:
         self.rows: list[RoundRow] = []
         self.clients: defaultdict[str, ClientTotals] = defaultdict(ClientTotals)
         self.last_decision: datetime | None = None
+        self.initial_model: bytes | None = None
 
     def add(self, report: RoundReport) -> None:
         if decided := [each.sent_ms for each in report.timeline if each.standing == "recorded"]:
             self.last_decision = _time(max(decided))
+        if report.number == 0:
+            self.initial_model = report.state.model_digest
         if (record := report.record) is None:
             return
         state = report.state

@@ -10,12 +10,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from audit_support import Drift, Held, cli, cli_json
+from audit_support import Drift, Held, Run, cli, cli_json
 from report_support import Named, page_of, patient_run
 
 from dppfl.bus.disk import frame
 from dppfl.bus.model_file import load_weights
 from dppfl.schemas import decisions, events
+from dppfl.schemas.errors import RunError
 from dppfl.schemas.topics import Topic
 
 
@@ -266,6 +267,15 @@ def test_the_highest_epsilon_does_not_stand_for_clients_without_one(tmp_path):
     assert "Highest ε spent 2 1 client reported no ε" in page
     assert "every client" not in page.partition("Privacy spent, ε")[2]
     assert "δ = 1e-05; 1 client reported no ε" in cli("status", run.root).stdout
+
+
+def test_a_run_in_which_no_weight_moved_is_not_shown_as_a_success(run, tmp_path):
+    task = Drift()
+    task.train = lambda weights, _: weights
+    with pytest.raises(RunError, match="no weight has moved"):
+        patient_run(tmp_path / "still", task, clients=3, rounds=2)
+    assert "no weight moved in rounds 1–2" in page_of(Run.at(tmp_path / "still"))
+    assert "Nothing was learnt" not in page_of(run)
 
 
 def test_refused_events_are_shown_by_the_sender_that_they_claim(run):
