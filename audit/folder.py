@@ -77,7 +77,9 @@ class FolderAudit:
         return path.stat().st_size if path.is_file() else 0
 
     def _seems_cut(self, state: State) -> bool:
-        """Only an ended run has a model file, and a live one may end during the audit."""
+        """Only an ended or halted run has a model file, and a live one may end during the audit."""
+        if state.round.halt:
+            return False
         if state.standing.orders and not self._is_own_folder:
             return False  # After an order for more rounds, an agent that is down keeps its model.
         return self.folder.model.is_file() and self._ledger_topic_bytes() == self._ledger_bytes

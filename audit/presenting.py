@@ -40,8 +40,10 @@ def headline(verdict: Verdict) -> str:
         return f"PASS: {models_checked(verdict)}."
     if verdict.missing:
         why = "nothing wrong was found, but something is missing"
-    elif verdict.unfinished:
+    elif verdict.is_going:
         why = "the run has not ended, and nothing wrong was found so far"
+    elif verdict.unfinished:
+        why = "the log does not reach the run's end, and nothing wrong was found in it"
     else:
         why = "the signatures and decisions hold"
     return f"INCOMPLETE: {why}; {models_checked(verdict)}."

@@ -13,6 +13,7 @@ import pytest
 from audit_support import Drift, Held, Run, cli, cli_json
 from report_support import Named, page_of, patient_run
 
+from dppfl.agents.jobs import Unmask
 from dppfl.bus.disk import frame
 from dppfl.bus.model_file import load_weights
 from dppfl.schemas import decisions, events
@@ -191,6 +192,24 @@ def test_bytes_that_rest_on_a_cut_topic_are_a_lower_bound(run):
     assert "Sent, at least" in page and "Events of rounds 4–5 are missing" in page
     assert [row["missing_events"] for row in table_of(run)["rounds"]] == [0, 0, 0, 2, 3]
     assert "lack 2 missing events" in cli("audit", run.root, "--round", 4).stdout
+
+
+@pytest.mark.parametrize("entries", [0, 10])
+def test_a_cut_ledger_with_no_other_copy_does_not_say_that_the_run_has_not_ended(run, entries):
+    run.write(Topic.LEDGER, run.read(Topic.LEDGER)[:entries])
+    for path in (run.folder.settings, run.folder.ledger):
+        path.unlink()
+    assert "not ended" not in page_of(run) + cli("audit", run.root).stdout
+
+
+def test_a_halted_run_is_not_taken_for_a_cut_log(tmp_path, monkeypatch):
+    run = patient_run(tmp_path / "run", clients=3, rounds=1)
+    monkeypatch.setattr(Unmask, "run", lambda *_: None)
+    with pytest.raises(RunError, match="halted"):
+        patient_run(run.root, clients=3, rounds=2, extend=True)
+    monkeypatch.undo()
+    page = page_of(run)
+    assert "The run cannot go on by itself" in page and "stops short" not in page
 
 
 def test_a_finished_run_with_a_cut_ledger_is_not_said_to_be_going(run):
