@@ -162,13 +162,15 @@ class ScoreModel(TaskJob):
 
     def run(self, workspace: Workspace) -> Scores:
         task, weights = self.task, self.model.weights
+        score = test_score = None
         try:
-            return Scores(
-                _score(task.evaluate(weights())) if hasattr(task, "evaluate") else None,
-                _score(task.test_score(weights())) if hasattr(task, "test_score") else None,
-            )
-        except Exception:  # A score is only reported, so its failure must not cost the round.
-            return Scores(error=traceback.format_exc())
+            if isinstance(task, tasks.Evaluates):
+                score = _score(task.evaluate(weights()))
+            if isinstance(task, tasks.ReportsTestScore):
+                test_score = _score(task.test_score(weights()))
+        except Exception:  # Its failure must cost neither the round nor the other score.
+            return Scores(score, error=traceback.format_exc())
+        return Scores(score, test_score)
 
 
 @dataclass(frozen=True, repr=False)

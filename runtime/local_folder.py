@@ -85,10 +85,19 @@ def require_same_run(folder: RunFolder, old: Settings, new: Settings) -> None:
         if key in _CHANGE_BY_EXTENDING and new.extend:
             continue
         way = "add --extend to go on with it, or " if key in _CHANGE_BY_EXTENDING else ""
+        name, was = _first_change(key, before.get(key), after.get(key))
         raise InputError(
-            f"{folder.root} holds a run with another `{key}` ({before.get(key)!r:.80});"
+            f"{folder.root} holds a run with another `{name}` ({was!r:.80});"
             f" {way}name a new folder for a new run"
         )
+
+
+def _first_change(name: str, old: object, new: object) -> tuple[str, object]:
+    """The whole name of a setting that differs, such as `server.momentum`, and its old value."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return name, old
+    key = min(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+    return _first_change(f"{name}.{key}", old.get(key), new.get(key))
 
 
 def _private_folder(folder: RunFolder, private: str | None, federation: bytes) -> Path:

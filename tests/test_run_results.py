@@ -33,6 +33,13 @@ def test_with_patience_the_result_is_the_best_model(tmp_path, rounds, ending):
     assert "Best model  round 2" in cli("status", result.out).output
 
 
+def test_a_failing_test_score_does_not_hide_the_best_model(tmp_path):
+    task = scored()
+    task.test_score = lambda weights: 1 / 0
+    result = run(task, tmp_path, rounds=4, patience=3)
+    assert (result.model_round, result.validation_accuracy, result.test_accuracy) == (2, 1.0, None)
+
+
 def test_without_patience_the_result_is_the_last_model(tmp_path):
     result = run(scored(), tmp_path, rounds=4)
     assert (result.model_round, load_file(result.model)["w"][0]) == (4, 4)

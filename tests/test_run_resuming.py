@@ -43,6 +43,13 @@ def test_a_changed_task_is_refused_by_name_unless_the_run_is_extended(tmp_path):
     assert run(Stepping(0.25), tmp_path, rounds=2, extend=True).weights["w"][0] == 0.75
 
 
+def test_a_changed_setting_of_a_section_is_named_whole(tmp_path):
+    task, server = adding(lambda _: 1), {"optimizer": "momentum", "momentum": 0.5}
+    run(task, tmp_path, server=server)
+    with pytest.raises(dppfl.InputError, match=r"another `server.momentum` \(0.5\)"):
+        run(task, tmp_path, server=server | {"momentum": 0.6}, rounds=2, extend=True)
+
+
 def test_what_a_task_counts_for_itself_is_no_change(tmp_path):
     stop_after_a_round(task := Stepping(1), tmp_path)
     task.rate = np.float32(1)
