@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from dppfl.learning.torch_model import holders
 from dppfl.learning.torch_parts import Values, same_values
 from dppfl.learning.torch_proximal import parameters_of
 from dppfl.learning.torch_snapshot import Snapshot
@@ -18,6 +20,9 @@ from dppfl.schemas.task import Weights
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _IN_MAKE_MODEL = "give the model its final layers and tensors in `make_model`"
+
+# For each optimiser that is still alive: who stepped it last, and the state that was left in it.
+_left_in: WeakKeyDictionary[Optimizer, tuple[int, list[object]]] = WeakKeyDictionary()
 
 
 def require_only_sent_changes(state: ModelState, *, may_replace: bool) -> None:
@@ -92,6 +97,43 @@ def require_nothing_learnt_outside(state: ModelState, helpers: Snapshot) -> None
         is_parameter = isinstance(part, Values) and isinstance(part.target, nn.Parameter)
         if is_parameter and (_took_gradient(part.target) or part.changed()):
             raise InputError(outside_parameter(part.name))
+
+
+@contextmanager
+def leaving_alone(score: object, state: ModelState) -> Iterator[None]:
+    """If the block trained a module that `score` uses, the score would not be the saved model's."""
+    named = {name: each for name, each in holders("score", score) if isinstance(each, nn.Module)}
+    found = Snapshot(named, outside=[*state.model.modules(), *state.tensors().values()])
+    yield
+    for part in found.changed():
+        if isinstance(part.target, nn.Parameter) and isinstance(part, Values):
+            raise InputError(
+                f"`fit` changed {part.name!r}, which `score` uses but which lies outside the "
+                "model, so the saved model would score otherwise: make it a part of the model"
+            )
+
+
+@contextmanager
+def own_optimizers(client: int) -> Iterator[None]:
+    """In one process, a global optimiser would pass its momentum from client to client."""
+    stepped: set[Optimizer] = set()
+
+    def check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if optimizer in stepped:
+            return
+        last, left = _left_in.get(optimizer, (client, []))
+        if last != client and set(map(id, left)) & set(map(id, optimizer.state.values())):
+            raise InputError(
+                f"`fit` steps an optimiser that holds the state of client {last}, which in a "
+                "deployment it would not: make the optimiser inside `fit`, or keep one for each "
+                "`context.client`"
+            )
+        stepped.add(optimizer)
+
+    with register_optimizer_step_pre_hook(check):
+        yield
+    for optimizer in stepped:
+        _left_in[optimizer] = client, list(filter(None, optimizer.state.values()))
 
 
 def outside_parameter(name: str) -> str:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from dppfl.learning import torch_parts as parts
@@ -28,8 +29,11 @@ from dppfl.learning.torch_random import ONE_AT_A_TIME
 BRIEF_ITEMS, BRIEF_BYTES = 256, 32 * 2**20
 
 _ATOMS = (str, bytes, int, float, type(None), type, ModuleType)
-_ALWAYS_ENTERED = (nn.Module, Dataset, Sampler, DataLoader, SimpleNamespace)
-_ENTERED_LIBRARIES = ("torch.nn.", "torch.ao.", "transformers.", "argparse")
+_ALWAYS_ENTERED = (nn.Module, Optimizer, Dataset, Sampler, DataLoader, SimpleNamespace)
+_ENTERED_LIBRARIES = (
+    *("torch.nn.", "torch.ao.", "torch.optim.", "torch.amp.", "torch.cuda.amp."),
+    *("transformers.", "sklearn.", "argparse"),
+)
 _REGISTERS = ("_modules", "_parameters", "_buffers")
 
 
@@ -51,6 +55,7 @@ class Snapshot:
         self.parts: list[Part] = []
         self.samples: set[Part] = set()  # These stand for more than can be put back.
         self.tensors: list[tuple[str, Any]] = []  # And arrays.
+        self.sparse: list[tuple[str, Tensor]] = []
         self._brief, self._values, self._copied = brief, values, 0
         self._roots = {id(root) for root in roots.values()}
         self._seen = {id(each): each for each in outside}
@@ -139,6 +144,8 @@ class Snapshot:
 
     def _record_numbers(self, target: Any, name: str) -> None:
         if isinstance(target, Tensor):
+            if target.is_sparse or target.is_sparse_csr:
+                self.sparse.append((name, target))
             if not is_dense(target):
                 return
             self.parts.append(parts.Flags(target, name))

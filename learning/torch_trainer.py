@@ -129,7 +129,12 @@ class Trainer:
 
     def _fit(self, fit: Fit, weights: Weights, data: Data, context: Context) -> None:
         state, effort = self._state, changes.Effort(self._state)
-        with effort.watching(), ProximalTerm(state.trainable, context.proximal_mu).in_any_loop():
+        with (
+            changes.leaving_alone(self._scorer.own_score, state),
+            changes.own_optimizers(context.client),
+            effort.watching(),
+            ProximalTerm(state.trainable, context.proximal_mu).in_any_loop(),
+        ):
             returned = fit(state.model, data, context)
         changes.require_same_model(state, returned)
         # Later, a client may well have nothing left to learn.
@@ -206,10 +211,12 @@ class Trainer:
 
 def _numbers(snapshot: Snapshot) -> list[tuple[str, Any]]:
     """Its tensors and arrays, and its lists of numbers, such as a permutation."""
-    return snapshot.tensors + [
+    sparse = [(name, each.to_sparse().coalesce().values()) for name, each in snapshot.sparse]
+    lists = [
         (part.name, np.array(part.saved))
         for part in snapshot.parts
         if isinstance(part, Items)
         and len(part.saved) >= _SHORTEST_DRAWN_LIST
         and all(isinstance(each, int | float | np.number) for each in part.saved)
     ]
+    return [*snapshot.tensors, *sparse, *lists]

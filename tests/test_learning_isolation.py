@@ -193,6 +193,21 @@ def loss_behind_a_lambda():
     return {"loss": lambda outputs, labels: criterion(outputs, labels)}
 
 
+def holding_its_optimiser():
+    def make_model():
+        model = mlp()
+        model.optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        model.scheduler = torch.optim.lr_scheduler.ExponentialLR(model.optimizer, 0.5)
+        return model
+
+    def fit(model, data, context):
+        F.cross_entropy(model(data.tensors[0]), data.tensors[1]).backward()
+        model.optimizer.step()
+        model.scheduler.step()
+
+    return {"make_model": make_model, "fit": fit}
+
+
 def halving(model, data, context=None):
     data.tensors[0].numpy()[:] /= 2
     return descend(model, data) if context else mean_output(model, data)
@@ -205,6 +220,7 @@ SHARED = {
     },
     "one module": one_module,
     "parameter groups": one_list_of_groups,
+    "an optimiser in the model": holding_its_optimiser,
     "a loss": lambda: {"loss": DriftingLoss()},
     "a loss behind a lambda": loss_behind_a_lambda,
     "a metric": lambda: {"metric": RunningMean()},

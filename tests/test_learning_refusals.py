@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 import torch
 from learning_support import context, same_weights
+from sklearn.preprocessing import StandardScaler
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
-from torch_zoo import mlp, points, quantisation_aware
+from torch_zoo import accuracy, mlp, points, quantisation_aware
 
 import dppfl
 from dppfl.schemas.errors import InputError
@@ -95,6 +96,56 @@ def layer(prepare, forward=None):
             return super().forward(inputs if forward is None else forward(self, inputs))
 
     return {"make_model": Layer}
+
+
+def test_a_scaler_that_fit_learns_inside_the_model_is_refused():
+    def fit(model, data, context):
+        model.scaler.fit(data.tensors[0].numpy())
+        descend(model, data)
+
+    options = layer(
+        lambda self: setattr(self, "scaler", StandardScaler().fit(torch.eye(8).numpy())),
+        lambda self, x: torch.tensor(self.scaler.transform(x.numpy())),
+    )
+    with pytest.raises(InputError, match=r"left in 'scaler\.mean_'"):
+        trained(task_with(fit=fit, **options))
+
+
+def test_a_head_that_fit_and_score_share_outside_the_model_is_refused():
+    head = nn.Linear(3, 3)
+
+    def task(trains):
+        return task_with(
+            fit=lambda model, data, _: descend(nn.Sequential(model, trains), data),
+            score=lambda model, data: accuracy(nn.Sequential(model, head), data),
+        )
+
+    trained(task(nn.Linear(3, 3)))
+    with pytest.raises(InputError, match=r"`fit` changed 'score\.head\.weight'"):
+        trained(task(head))
+
+
+def test_an_optimiser_may_outlive_a_round_but_not_pass_between_clients():
+    model = mlp()
+    optimizers = [torch.optim.Adam(model.parameters()) for _ in range(3)]
+
+    def task(choose):
+        def fit(model, data, context):
+            model(data.tensors[0]).sum().backward()
+            choose(context.client).step()
+
+        return task_with(make_model=model, fit=fit)
+
+    def cleared(_):
+        optimizers[2].state.clear()
+        return optimizers[2]
+
+    for each in (task(optimizers.__getitem__), task(cleared)):
+        for client in (0, 1, 0, 1):
+            each.train(each.initial_weights(), context(client))
+    shared = task(lambda _: optimizers[0])
+    with pytest.raises(InputError, match="state of client 0.*inside `fit`"):
+        shared.train(shared.initial_weights(), context(1))
 
 
 def buffer(value, update):
@@ -191,6 +242,13 @@ BEFORE_THE_FIRST_ROUND = [
             lambda self, x: x[:, self.order],
         ),
         "draws 'order' at random",
+    ),
+    (
+        layer(
+            lambda self: setattr(self, "links", torch.randn(8, 8).relu().to_sparse()),
+            lambda self, x: torch.sparse.mm(self.links, x.t()).t(),
+        ),
+        "draws 'links' at random",
     ),
     ({"make_model": Lit}, "training_step and configure_optimizers would be ignored"),
     ({"make_model": Lit, "step": lambda m, b: m.training_step(b, 0)}, "its configure_optimizers"),
