@@ -1,6 +1,6 @@
 """Refusals of training that changes what is not sent, or that changes nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dppfl.learning.torch_model import holders
-from dppfl.learning.torch_parts import Values, same_values
+from dppfl.learning.torch_parts import Entries, Part, Values, same_values
 from dppfl.learning.torch_proximal import parameters_of
 from dppfl.learning.torch_snapshot import Snapshot
 from dppfl.learning.torch_state import WARM_UP, ModelState, can_be_averaged
@@ -86,12 +86,12 @@ def unsent_tensors(state: ModelState, tensors: list[tuple[str, Any]]) -> list[tu
 
 
 def require_nothing_learnt_outside(state: ModelState, helpers: Snapshot) -> None:
-    """Call it after training. It looks at tensors that take gradients but are not the model's."""
+    """Call it after training. It looks at parameters that take gradients but are not the model's."""
     for name, tensor in unsent_tensors(state, state.pristine.tensors):
         if _took_gradient(tensor) and name not in state.originals:
             raise InputError(
                 f"{name!r} takes gradients but is not among the model's parameters, so it is not "
-                "sent: make it an nn.Parameter, and keep layers in an nn.ModuleList, not a list"
+                "sent: keep layers in an nn.ModuleList and parameters in an nn.ParameterList"
             )
     for part in helpers.parts:
         is_parameter = isinstance(part, Values) and isinstance(part.target, nn.Parameter)
@@ -145,7 +145,17 @@ def outside_parameter(name: str) -> str:
 
 
 def _took_gradient(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and tensor.is_leaf and tensor.grad is not None
+    """A plain tensor may take one as an input, as the points of a differential equation do."""
+    return isinstance(tensor, nn.Parameter) and tensor.grad is not None
+
+
+def plain_numbers(changed: list[Part]) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
+    """Each changed dict of attributes, with the plain numbers and words that it holds now."""
+    return [
+        (part.target, {k: v for k, v in part.target.items() if isinstance(v, int | float | str)})
+        for part in changed
+        if isinstance(part, Entries)
+    ]
 
 
 def numbers_in(answer: Any) -> list[Tensor]:
@@ -213,17 +223,22 @@ class Effort:
 
 
 def require_same_model(state: ModelState, returned: object) -> None:
-    """A wrapper of the model is the model, and so is a copy that holds the same numbers."""
-    if not isinstance(returned, nn.Module):
+    """A wrapper of the model is the model, and so is a copy or state dict of its numbers."""
+    ours: list[Any]
+    if isinstance(returned, nn.Module) and state.model not in returned.modules():
+        ours, theirs = list(state.model.parameters()), list(returned.parameters())
+    elif isinstance(returned, Mapping) and returned.keys() == state.originals.keys():
+        names = [name for name, each in returned.items() if isinstance(each, Tensor)]
+        ours, theirs = ([held[name] for name in names] for held in (state.tensors(), returned))
+    else:
         return
-    ours, theirs = list(state.model.parameters()), list(returned.parameters())
     if len(ours) != len(theirs) or not all(
         one is other or same_values(one.detach(), other.detach())
         for one, other in zip(ours, theirs, strict=True)
     ):
         raise InputError(
-            "`fit` returned another model than the one it was given, and no weight of that one is "
-            "sent: train the given model, or call model.load_state_dict(other.state_dict())"
+            "`fit` returned another model's weights, and only those of the model that it is given "
+            "are sent: train that model, or load the others into it with load_state_dict"
         )
 
 

@@ -82,7 +82,7 @@ class DataSets:
                 if seed is not None:
                     found.reseed(seed)
                 yield
-                lasting = next((part for part in found.samples if part.changed()), None)
+                lasting = next((part for part in found.samples if part.overwritten()), None)
             finally:
                 _stop_workers(data)
                 left = found.undo()

@@ -2,6 +2,7 @@
 
 import operator
 import random
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -23,6 +24,10 @@ class Part:
         now = self._read()
         return len(now) != len(self.saved) or any(map(operator.is_not, now, self.saved))
 
+    def overwritten(self) -> bool:
+        """Whether it has lost something, as a cache that was only filled has not."""
+        return self.changed()
+
     def restore(self) -> None:
         raise NotImplementedError
 
@@ -36,11 +41,17 @@ class Entries(Part):
     def _read(self) -> tuple[Any, ...]:
         return (*self.target, *self.target.values())
 
+    def overwritten(self) -> bool:
+        return any(old is not None and self.target.get(key) is not old for key, old in self._old())
+
     def restore(self) -> None:
-        half = len(self.saved) // 2
         self.target.clear()
-        for key, value in zip(self.saved[:half], self.saved[half:], strict=True):
+        for key, value in self._old():
             self.target[key] = value
+
+    def _old(self) -> Iterable[tuple[Any, Any]]:
+        half = len(self.saved) // 2
+        return zip(self.saved[:half], self.saved[half:], strict=True)
 
 
 class Items(Part):

@@ -101,7 +101,6 @@ class TorchTask:
         arguments.require_functions(make_model=make_model, client_dataset=client_dataset)
         arguments.require_functions(optimizer=optimizer, **self._functions)
         arguments.require_counts(epochs=epochs, steps=steps, batch_size=batch_size)
-        arguments.require_nothing_to_train(loss)
         chosen_epochs = None if epochs == 1 else epochs
         arguments.refuse_ignored("steps", steps, epochs=chosen_epochs)
         arguments.refuse_ignored("step", step, loss=loss)
@@ -241,6 +240,7 @@ class TorchTask:
         if self._privacy not in (None, settings):
             raise InputError("`privacy` differs from the task's own `epsilon` and `delta`: set one")
         arguments.refuse_ignored("fit", self._loop.fit, epsilon=settings.epsilon)
+        arguments.require_nothing_to_train(self._loop.loss)  # A private step may not be tried.
         if self._privacy is None:
             self._private = self._private_training(settings, self._scorer())
             self._privacy = settings
@@ -322,8 +322,14 @@ class TorchTask:
                 # The user's `step` need not take examples in the form of the common data.
                 if isinstance(error, InputError) or not (self._private and self._loop.step):
                     raise
-            another = partial(new_model, self._make_model, self._seed + 1, self._device)
-            trainer.require_reloadable(another, data)
+            trainer.require_reloadable(self._another_model, data)
+
+    def _another_model(self) -> torch.nn.Module:
+        """The user's variables may name the last model made, so the one to train is made anew."""
+        model = new_model(self._make_model, self._seed + 1, self._device)
+        if model is not self._state.model:
+            self._bench = self._built = None
+        return model
 
     def _private_training(self, settings: PrivacySettings, scorer: Scorer) -> "PrivateTraining":
         try:

@@ -1,7 +1,7 @@
 """One client's training without privacy, and the checks that all it learnt is sent."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -114,10 +114,12 @@ class Trainer:
             changed = state.pristine.changed(but_for=state.tensors().values())
             if unsent := changes.unsent_tensors(state, state.pristine.changed_tensors(changed)):
                 restore(part for part in changed if isinstance(part, Draws))
-                as_left = self._answer(model, data)
+                numbers, as_left = changes.plain_numbers(changed), self._answer(model, data)
         # Whether such a tensor is learnt or only a cache shows in the model's answers alone.
-        if as_left is not None and not changes.same_answers(
-            as_left, self._pristine_answer(trained, data)
+        # A number that training sets, such as an annealed temperature, is not the tensor's doing.
+        if as_left is not None and not any(
+            changes.same_answers(as_left, self._pristine_answer(trained, data, kept))
+            for kept in ([], numbers)
         ):
             names = ", ".join(repr(name) for name, _ in unsent[:3])
             raise InputError(
@@ -183,8 +185,10 @@ class Trainer:
         batching = replace(self._loop.batching, size=min(self._loop.batching.size, _EXAMPLES_ASKED))
         return next(batching.on_model(data, self._state.device, self._state.dtype, shuffle=False))
 
-    def _pristine_answer(self, weights: Weights, data: Data) -> Any:
+    def _pristine_answer(self, weights: Weights, data: Data, numbers: Iterable[Any] = ()) -> Any:
         with self._bench.scoring(weights, self._scorer.seed) as model:
+            for attributes, values in numbers:
+                attributes.update(values)
             return self._answer(model, data)
 
     def _answer(self, model: nn.Module, data: Data) -> Any:

@@ -211,6 +211,48 @@ def replace_bias(self, inputs):
     return inputs
 
 
+class Guided(nn.Linear):
+    def __init__(self, learns):
+        super().__init__(3, 3)
+        self.learns = learns
+
+    def forward(self, outputs, labels):
+        with torch.set_grad_enabled(self.learns):
+            guide = super().forward(outputs)
+        return F.cross_entropy(outputs + guide, labels)
+
+
+def annealing():
+    def forward(self, inputs):
+        self.attention = inputs.softmax(1)
+        return inputs / self.temperature
+
+    def fit(model, data, context):
+        model.temperature = 0.5
+        descend(model, data)
+
+    return layer(lambda self: setattr(self, "temperature", 1.0), forward) | {"fit": fit}
+
+
+def groups_from_the_last_model_made():
+    made = []
+    options = layer(lambda self: (made.append(self), setattr(self, "table", torch.ones(2))))
+    return options | {"optimizer": lambda _: torch.optim.SGD(made[-1].parameters(), 0.1)}
+
+
+class FilledOnUse(torch.utils.data.Dataset):
+    def __init__(self, _):
+        self.records = [{"row": index % 48, "inputs": None} for index in range(300)]
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, index):
+        record = self.records[index]
+        record["inputs"], record["label"] = points(0)[record["row"]]
+        return record["inputs"], record["label"]
+
+
 BUDGET = {"epsilon": 3, "delta": 1e-5}
 BEFORE_THE_FIRST_ROUND = [
     (buffer(None, lambda _, x: x.mean(0)), "added the tensor 'kept'.*run one batch"),
@@ -252,7 +294,8 @@ BEFORE_THE_FIRST_ROUND = [
     ),
     ({"make_model": Lit}, "training_step and configure_optimizers would be ignored"),
     ({"make_model": Lit, "step": lambda m, b: m.training_step(b, 0)}, "its configure_optimizers"),
-    ({"loss": nn.AdaptiveLogSoftmaxWithLoss(3, 3, [1], 1)}, "'loss.head.weight' lies outside"),
+    ({"loss": Guided(learns=True)}, "'loss.weight' lies outside"),
+    ({"loss": Guided(learns=True), **BUDGET}, "'loss.weight' lies outside"),
     (with_outside_head(), "'step.head.weight' lies outside"),
     ({"loss": nn.CrossEntropyLoss(reduction="none")}, r"one number as a tensor, not shape \(24,\)"),
     ({"step": lambda model, batch: model(batch[0]).detach().sum()}, "loss is detached"),
@@ -278,12 +321,29 @@ def test_it_is_refused_before_the_first_round(options, message):
     [
         {"make_model": Lit, "step": lambda m, b: m.training_step(b, 0), "optimizer": two_rates},
         layer(lambda self: setattr(self, "example", torch.randn(2, 8))),
+        layer(
+            lambda self: setattr(self, "grid", torch.ones(8, requires_grad=True)),
+            lambda self, x: x + self.grid,
+        ),
+        {"loss": Guided(learns=False)},
+        annealing(),
+        groups_from_the_last_model_made(),
+        {"client_dataset": FilledOnUse},
+        {"fit": lambda model, data, _: descend(model, data) or nn.Sequential(model, mlp())},
+        {"fit": lambda model, data, _: descend(model, data) or copy.deepcopy(model.state_dict())},
     ],
 )
 def test_what_only_looks_like_a_mistake_trains(options):
     task = task_with(**options)
     task.check_client(0)
     assert not same_weights(trained(task), task.initial_weights())
+
+
+def test_overwriting_the_records_of_a_long_list_is_refused():
+    data = FilledOnUse(0)
+    list(data)
+    with pytest.raises(InputError, match="changed in place, at 'records"):
+        trained(task_with(client_dataset=[data]))
 
 
 def test_the_trial_runs_none_of_the_users_loops_and_leaves_no_trace():
@@ -313,6 +373,7 @@ def return_a_copy(model, data, context):
         (lambda model, data, _: model(data.tensors[0]).square().sum().backward(), "never calls"),
         (lambda model, data, _: model(data.tensors[0]), "moved no weight"),
         (return_a_copy, "returned another model"),
+        (lambda *given: return_a_copy(*given).state_dict(), "returned another model"),
         (
             lambda model, data, _: descend(
                 model, data, loss=lambda x, _: x.detach().requires_grad_().sum()
