@@ -12,6 +12,7 @@ class Labels:
     signs: bool = False  # Every value is -1 or 1.
     class_axis: int | None = None  # Along which one-hot or soft labels add up to 1.
     wide: bool = False  # An example has several values.
+    logits_last: bool = False  # The model's outputs are (batch, position, class).
 
     @classmethod
     def of(cls, batches: Iterable[object]) -> "Labels":

@@ -15,10 +15,10 @@ from dppfl.learning.torch_objectives import (
     LOGIT_LOSSES,
     PROBABILITY_LOSSES,
     REGRESSION_LOSSES,
+    are_probabilities,
     classes_last,
     forward,
     is_among,
-    last_operation,
     logits_of,
 )
 from dppfl.schemas.errors import InputError
@@ -57,7 +57,9 @@ def default_measure(model: nn.Module, batch: Any, labels: Labels, loss: object) 
     if not isinstance(targets, Tensor):
         raise InputError(f"the targets are a {type(targets).__name__}, not a tensor: pass `metric`")
     if outputs.numel() != targets.numel():
-        return Measure(ACCURACY, _classes, _share_equal)
+        ignored = getattr(loss, "keywords", {}).get("ignore_index", IGNORED_LABEL)
+        equal = partial(_share_equal, ignored=getattr(loss, "ignore_index", ignored))
+        return Measure(ACCURACY, partial(_classes, labels), equal)
     if not outputs.is_floating_point():
         return Measure(ACCURACY, _flat, _share_equal)
     if labels.class_axis is not None and (labels.binary or not regression):
@@ -66,7 +68,7 @@ def default_measure(model: nn.Module, batch: Any, labels: Labels, loss: object) 
         return Measure(ACCURACY, _flat, partial(_share_on_right_side, 0))
     if labels.binary or is_among(loss, PROBABILITY_LOSSES + LOGIT_LOSSES):
         cut = None
-        if regression or is_among(loss, PROBABILITY_LOSSES) or _ends_in_sigmoid(model, batch):
+        if regression or is_among(loss, PROBABILITY_LOSSES) or _gives_probabilities(model, batch):
             cut = 0.5
         elif loss is None or is_among(loss, LOGIT_LOSSES):
             cut = 0
@@ -74,9 +76,9 @@ def default_measure(model: nn.Module, batch: Any, labels: Labels, loss: object) 
     return Measure("R²", _columns, _r_squared)
 
 
-def _ends_in_sigmoid(model: nn.Module, batch: Any) -> bool:
+def _gives_probabilities(model: nn.Module, batch: Any) -> bool:
     with torch.enable_grad():
-        return last_operation(logits_of(forward(model, batch)[0])) == "Sigmoid"
+        return are_probabilities(logits_of(forward(model, batch)[0]))
 
 
 def _token_losses(outputs: Any, targets: Tensor, own_loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,10 +86,11 @@ def _token_losses(outputs: Any, targets: Tensor, own_loss: Tensor) -> tuple[Tens
     return torch.where(tokens > 0, own_loss.mean() * tokens, 0), tokens
 
 
-def _classes(outputs: Any, targets: Tensor, _: object) -> tuple[Tensor, Tensor]:
-    if not are_whole(targets):
+def _classes(labels: Labels, outputs: Any, targets: Tensor, _: object) -> tuple[Tensor, Tensor]:
+    logits = classes_last(logits_of(outputs), targets, labels)
+    if not are_whole(targets) or (targets.is_floating_point() and targets.max() >= logits.size(-1)):
         raise InputError("the model has several outputs for each real-valued target: pass `metric`")
-    return classes_last(logits_of(outputs), targets).argmax(-1).flatten(), targets.flatten()
+    return logits.argmax(-1).flatten(), targets.flatten()
 
 
 def _likeliest(axis: int, outputs: Any, targets: Tensor, _: object) -> tuple[Tensor, Tensor]:
@@ -109,8 +112,8 @@ def _inverse_perplexity(losses: Tensor, tokens: Tensor) -> float:
     return math.exp(-losses.double().sum() / tokens.sum())
 
 
-def _share_equal(predicted: Tensor, targets: Tensor) -> Tensor:
-    return (predicted == targets)[targets.long() != IGNORED_LABEL].double().mean()
+def _share_equal(predicted: Tensor, targets: Tensor, ignored: int = IGNORED_LABEL) -> Tensor:
+    return (predicted == targets)[targets.long() != ignored].double().mean()
 
 
 def _share_on_right_side(cut: float | None, predicted: Tensor, targets: Tensor) -> Tensor:

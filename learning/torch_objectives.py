@@ -1,6 +1,6 @@
 """How a batch becomes a loss, with a default for classification."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,12 +20,19 @@ REGRESSION_LOSSES = (
 PROBABILITY_LOSSES = (nn.BCELoss, functional.binary_cross_entropy)
 LOGIT_LOSSES = (nn.BCEWithLogitsLoss, functional.binary_cross_entropy_with_logits)
 
-_RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose", "ToCopy", "Clone")
+_RESHAPES = (
+    *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose"),
+    *("Select", "Slice", "Alias", "ToCopy", "Clone"),
+)
 _LEAST_PROBABILITY = 1e-7
 
 
 def is_among(loss: object, known: tuple[object, ...]) -> bool:
     return any(loss is each or type(loss) is each for each in known)
+
+
+def is_torchs_own(loss: object) -> bool:
+    return getattr(loss, "__module__", "").startswith("torch.nn.")
 
 
 def targets_of(batch: Any) -> Any:
@@ -58,7 +65,7 @@ def batch_loss(
         if own_loss is not None:
             return own_loss
         return classification_loss(logits_of(outputs), targets, labels=labels)
-    if getattr(loss, "__module__", "").startswith("torch.nn."):
+    if is_torchs_own(loss):
         outputs = logits_of(outputs)
     one_each = is_among(loss, REGRESSION_LOSSES + PROBABILITY_LOSSES + LOGIT_LOSSES)
     if one_each and outputs.numel() == targets.numel():
@@ -85,16 +92,18 @@ def classification_loss(
 
     `labels` describes the whole data set. Without it, one-hot labels count as yes or no.
     """
-    outputs = _before_activation(outputs)
     if outputs.numel() != targets.numel():
         if are_whole(targets):
-            logits = classes_last(outputs, targets).flatten(0, -2)
+            logits = classes_last(_before_activation(outputs), targets, labels).flatten(0, -2)
             return functional.cross_entropy(logits, targets.flatten().long(), reduction=reduction)
     elif labels is not None and (axis := labels.class_axis) is not None:
-        logits, shares = (x.movedim(axis, 1) for x in (outputs.reshape(targets.shape), targets))
+        outputs = _before_activation(outputs).reshape(targets.shape)
+        logits, shares = outputs.movedim(axis, 1), targets.movedim(axis, 1)
         return functional.cross_entropy(logits, shares.to(logits.dtype), reduction=reduction)
     elif are_binary(targets) if labels is None else labels.binary:
         truth = targets.reshape(outputs.shape).to(outputs.dtype)
+        if are_probabilities(outputs):
+            outputs = outputs.logit(_LEAST_PROBABILITY)
         return functional.binary_cross_entropy_with_logits(outputs, truth, reduction=reduction)
     raise InputError(
         "the default loss is for classification, and these targets are not class labels: "
@@ -110,16 +119,41 @@ def last_operation(outputs: Tensor) -> str:
     return "" if node is None else node.name().partition("Backward")[0]
 
 
-def classes_last(outputs: Tensor, targets: Tensor) -> Tensor:
-    """torch puts classes second, as in (batch, class, height, width); text models put them last."""
+def are_probabilities(outputs: Tensor) -> bool:
+    return last_operation(outputs) in ("Sigmoid", "Softmax")
+
+
+def logit_axes(outputs: Tensor, targets: Tensor) -> list[int]:
+    """torch puts classes second, as in (batch, class, height, width); text models put them last.
+
+    Both fit a sequence that has as many positions as there are classes.
+    """
     positions = outputs.shape[:1] + outputs.shape[2:]
-    if outputs.ndim > 2 and targets.shape in (positions, (*positions[:1], 1, *positions[1:])):
-        return outputs.movedim(1, -1)
-    if outputs.shape[:-1].numel() == targets.numel():
-        return outputs
+    second = outputs.ndim > 2 and targets.shape in (positions, (*positions[:1], 1, *positions[1:]))
+    return [1] * second + [-1] * (outputs.shape[:-1].numel() == targets.numel())
+
+
+def classes_last(outputs: Tensor, targets: Tensor, labels: Labels | None) -> Tensor:
+    if not (axes := logit_axes(outputs, targets)):
+        raise InputError(
+            f"outputs of shape {tuple(outputs.shape)} are not logits for targets of shape "
+            f"{tuple(targets.shape)}: pass `loss` and `metric`"
+        )
+    return outputs.movedim(axes[-1] if labels and labels.logits_last else axes[0], -1)
+
+
+def puts_classes_last(model: nn.Module, batches: Iterable[Any]) -> bool:
+    """As the first batch shows whose shapes leave no doubt."""
+    for batch in batches:
+        outputs, targets, own_loss = forward(model, batch)
+        if own_loss is not None or not isinstance(targets, Tensor):
+            return False
+        if len(axes := logit_axes(logits_of(outputs), targets)) < 2:
+            return axes == [-1]
     raise InputError(
-        f"outputs of shape {tuple(outputs.shape)} are not logits for targets of shape "
-        f"{tuple(targets.shape)}: pass `loss` and `metric`"
+        "the outputs have as many positions as classes, so their shape does not show which is "
+        "which: pass `loss=nn.CrossEntropyLoss()` if the classes come second, as torch has them, "
+        "or a `loss` and a `metric` of your own"
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -13,6 +13,7 @@ from dppfl.learning.torch_data import DataSets
 from dppfl.learning.torch_labels import Labels
 from dppfl.learning.torch_measures import Measure, default_measure
 from dppfl.learning.torch_model import Workbench
+from dppfl.learning.torch_objectives import is_torchs_own, puts_classes_last
 from dppfl.schemas.task import Weights
 
 Score = Callable[[nn.Module, Data], float]
@@ -29,6 +30,7 @@ class Scorer:
     own_score: Score | None
     loss: object  # What trains the model, which shows what its outputs mean.
     _measures: dict[int, Measure] = field(default_factory=dict)
+    _logits_last: dict[int, bool] = field(default_factory=dict)
 
     def score(self, weights: Weights, data: Data) -> float:
         measure = None if self.own_score else self.measure(data)
@@ -57,11 +59,23 @@ class Scorer:
 
     def labels(self, data: Data) -> Labels:
         own, common = self.datasets.labels(data), self.common_labels()
-        return own if common is None else own.beside(common)
+        if common is None:
+            return self._with_axis(own, data)
+        return replace(own.beside(common), logits_last=common.logits_last)
 
     def common_labels(self) -> Labels | None:
         """Data for the user's own `score` may have any form."""
-        return None if self.common is None or self.own_score else self.datasets.labels(self.common)
+        if self.common is None or self.own_score:
+            return None
+        return self._with_axis(self.datasets.labels(self.common), self.common)
+
+    def _with_axis(self, labels: Labels, data: Data) -> Labels:
+        if not labels.wide or is_torchs_own(self.loss):
+            return labels
+        if id(data) not in self._logits_last:
+            with self._scoring(self.bench.state.initial, data) as model:
+                self._logits_last[id(data)] = puts_classes_last(model, self.batches(data))
+        return replace(labels, logits_last=self._logits_last[id(data)])
 
     def batches(self, data: Data) -> Iterator[Any]:
         state = self.bench.state

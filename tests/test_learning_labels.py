@@ -9,7 +9,7 @@ from learning_support import average_rounds, blobs, context
 from sklearn.metrics import r2_score
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import dppfl
 
@@ -64,6 +64,18 @@ bce = F.binary_cross_entropy_with_logits
             None,
             lambda x: bce(x[:, 0], (CLASSES == 0).float()),
         ),
+        (
+            linear(1, lambda x: x.sigmoid()[:, -1]),
+            CLASSES == 0,
+            None,
+            lambda x: bce(x[:, 0], (CLASSES == 0).float()),
+        ),
+        (
+            linear(2, lambda x: x.softmax(1)[:, 1]),
+            CLASSES == 0,
+            None,
+            lambda x: F.cross_entropy(x, (CLASSES == 0).long()),
+        ),
         (linear(1), CLASSES, nn.MSELoss(), lambda x: F.mse_loss(x[:, 0], CLASSES.float())),
     ],
 )
@@ -98,6 +110,10 @@ SIGNS = torch.where(CLASSES == 0, 1.0, -1.0)
         (3, ONE_HOT * 0.7 + 0.1, None, "accuracy", lambda x: share(x.argmax(1) == CLASSES)),
         (3, SEVERAL, None, "accuracy", lambda x: share((x > 0) == SEVERAL)),
         (1, SIGNS, nn.SoftMarginLoss(), "accuracy", lambda x: share(x[:, 0].sign() == SIGNS)),
+        *(
+            (3, CLASSES, loss, "accuracy", lambda x: share((x.argmax(1) == CLASSES)[CLASSES > 0]))
+            for loss in (nn.NLLLoss(ignore_index=0), partial(F.cross_entropy, ignore_index=0))
+        ),
         (1, CLASSES, nn.L1Loss(), "R²", lambda x: r2_score(CLASSES, x)),
         (
             2,
@@ -127,10 +143,33 @@ def test_counts_that_begin_with_zeros_and_ones_are_not_taken_for_classes():
         TorchTask(linear(1), [counts], batch_size=2).check_client(0)
 
 
-def test_a_mean_and_a_spread_are_not_scored_as_two_classes():
-    data = TensorDataset(INPUTS, INPUTS[:, 0])
+@pytest.mark.parametrize("targets", [INPUTS[:, 0], CLASSES * 10.0])
+def test_a_mean_and_a_spread_are_not_scored_as_two_classes(targets):
+    data = TensorDataset(INPUTS, targets)
     with pytest.raises(dppfl.InputError, match="pass `metric`"):
         TorchTask(linear(2), [data], data).check_client(0)
+
+
+def sentences(*lengths):
+    """A batch for each length. A word's tag is the word, and there are four."""
+    words = [CLASSES[: 9 * length].view(9, length) for length in lengths]
+    return DataLoader(list(zip(words, words, strict=True)), batch_size=None)
+
+
+def test_a_batch_as_long_as_there_are_classes_is_read_like_the_others():
+    data, tagger = sentences(4, 5), partial(nn.Embedding, 4, 4)
+    losses = (None, lambda x, tags: F.cross_entropy(x.flatten(0, 1), tags.flatten()))
+    tasks = [TorchTask(tagger, [data], data, loss=loss) for loss in losses]
+    default, explicit = (task.train(task.initial_weights(), context()) for task in tasks)
+    np.testing.assert_array_equal(default["weight"], explicit["weight"])
+    assert [task.evaluate({"weight": np.eye(4, dtype="f")}) for task in tasks] == [1, 1]
+
+
+def test_sequences_that_are_all_as_long_as_there_are_classes_need_a_loss():
+    data, tagger = sentences(4, 4), partial(nn.Embedding, 4, 4)
+    with pytest.raises(dppfl.InputError, match="as many positions as classes.*CrossEntropyLoss"):
+        TorchTask(tagger, [data], data).check_client(0)
+    TorchTask(tagger, [data], data, loss=nn.CrossEntropyLoss()).check_client(0)
 
 
 def test_one_hot_labels_train_with_privacy(tmp_path):
