@@ -1,9 +1,12 @@
 """A torch task's arguments as plain values, the same in every process, for a resumed run."""
 
+import dis
 import inspect
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from blake3 import blake3
@@ -12,6 +15,7 @@ from torch.optim import Optimizer
 
 from dppfl.learning.torch_optimizer import Schedule
 from dppfl.learning.torch_proximal import parameters_of
+from dppfl.learning.torch_snapshot import is_library
 
 Plain = str | float | bool | None
 
@@ -21,6 +25,7 @@ _NOT_SETTINGS = {
     *("training", "device", "device_ids", "output_device", "src_device_obj"),
 }
 _LONGEST_LIST = 32
+_LARGEST_RATE = 100  # Larger floats are mostly readings of a clock.
 
 
 def plain_name(function: object) -> str:
@@ -30,7 +35,7 @@ def plain_name(function: object) -> str:
 
 
 def function_settings(name: str, function: object) -> dict[str, Plain]:
-    """Its name, and the plain arguments that a partial or a module was made with."""
+    """Its name, and the plain values that a partial, a module or a closure was made with."""
     if function is None:
         return {name: None}
     arguments: dict[Any, Any] = {}
@@ -38,7 +43,31 @@ def function_settings(name: str, function: object) -> dict[str, Plain]:
         arguments = dict(enumerate(function.args)) | function.keywords
     elif isinstance(function, nn.Module):
         arguments = vars(function) | dict(function.named_buffers())
+    elif isinstance(function, FunctionType) and not is_library(function.__module__ or ""):
+        arguments = _rates_of(function)
     return {name: plain_name(function)} | {f"{name}.{k}": v for k, v in _plain_items(arguments)}
+
+
+def _rates_of(function: FunctionType) -> dict[str, float]:
+    """The floats among its defaults and the variables that it reads but never sets.
+
+    Whole numbers are left out, since so many are counters, ports or a limit for one sitting.
+    """
+    found = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    with suppress(ValueError):  # A variable that is not assigned yet.
+        found |= inspect.getclosurevars(function).nonlocals
+    code = list(dis.get_instructions(function))
+    found |= {
+        each.argval: function.__globals__.get(each.argval)
+        for each in code
+        if each.opname == "LOAD_GLOBAL"
+    }
+    written = {each.argval for each in code if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    return {
+        name: value
+        for name, value in found.items()
+        if isinstance(value, float) and abs(value) <= _LARGEST_RATE and name not in written
+    }
 
 
 def schedule_settings(schedule: str | Schedule) -> dict[str, Plain]:

@@ -46,7 +46,10 @@ def settle_frozen_weights(
         )
     for name in sorted(own.keys() | founders.keys()):
         if name not in own or name not in founders or not _is_near(own[name], founders[name]):
-            raise InputError(f"{problem}, at tensor {name!r}")
+            raise InputError(
+                f"{problem}, at tensor {name!r}. If they are drawn at random, they need the same"
+                " seed, and the run's seed does not reach a model that was made before the run"
+            )
     if not isinstance(task, TakesFrozenWeights):
         raise InputError(
             f"{problem}, by no more than another processor's rounding. Give the task a"

@@ -1,8 +1,10 @@
 """Each of TorchTask's arguments is used or refused, and a resumed run can tell a change."""
 
 import json
+import random
 import subprocess
 import sys
+import time
 from functools import partial
 
 import numpy as np
@@ -56,6 +58,19 @@ def dropping(rate):
 def own_fit(model, data, context, rate): ...
 
 
+def fitting(rate=0.1, decay=0.1, floor=0.1):
+    """Only its three rates are settings. The clock and the best loss differ each time."""
+    source = f"""if True:
+        def make(rate, best):
+            def fit(model, data, context, floor={floor}):
+                nonlocal best
+                best = min(best, rate * DECAY + floor + START)
+            return fit
+    """
+    exec(source, script := {"DECAY": decay, "START": time.time()})
+    return {"fit": script["make"](rate, random.random())}
+
+
 @pytest.mark.parametrize(
     ("before", "after", "name"),
     [
@@ -70,6 +85,9 @@ def own_fit(model, data, context, rate): ...
         ({}, {"metric": accuracy}, "metric"),
         ({"schedule": lambda done: 0.5**done}, {"schedule": lambda done: 0.4**done}, "schedule"),
         ({"fit": partial(own_fit, rate=1)}, {"fit": partial(own_fit, rate=2)}, "fit.rate"),
+        (fitting(), fitting(rate=1e-6), "fit.rate"),
+        (fitting(), fitting(decay=0.5), "fit.DECAY"),
+        (fitting(), fitting(floor=0.5), "fit.floor"),
         ({"loss": nn.NLLLoss()}, {"loss": nn.NLLLoss(torch.ones(3))}, "loss.weight"),
         ({"epsilon": 1, "delta": 1e-5}, {"epsilon": 2, "delta": 1e-5}, "epsilon"),
         (dropping(0.1), dropping(0.5), "make_model"),
