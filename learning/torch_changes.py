@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,7 +23,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _IN_MAKE_MODEL = "give the model its final layers and tensors in `make_model`"
 
 # For each optimiser that is still alive: who stepped it last, and the state that was left in it.
-_left_in: WeakKeyDictionary[Optimizer, tuple[int, list[object]]] = WeakKeyDictionary()
+_left_in: WeakKeyDictionary[Optimizer, tuple[int | None, list[object]]] = WeakKeyDictionary()
 
 
 def require_only_sent_changes(state: ModelState, *, may_replace: bool) -> None:
@@ -86,7 +87,7 @@ def unsent_tensors(state: ModelState, tensors: list[tuple[str, Any]]) -> list[tu
 
 
 def require_nothing_learnt_outside(state: ModelState, helpers: Snapshot) -> None:
-    """Call it after training. It looks at parameters that take gradients but are not the model's."""
+    """Call it after training. It looks for gradients in parameters that are not the model's."""
     for name, tensor in unsent_tensors(state, state.pristine.tensors):
         if _took_gradient(tensor) and name not in state.originals:
             raise InputError(
@@ -103,6 +104,9 @@ def require_nothing_learnt_outside(state: ModelState, helpers: Snapshot) -> None
 def leaving_alone(score: object, state: ModelState) -> Iterator[None]:
     """If the block trained a module that `score` uses, the score would not be the saved model's."""
     named = {name: each for name, each in holders("score", score) if isinstance(each, nn.Module)}
+    if isinstance(score, MethodType):  # Its object may hold modules that only `fit` uses.
+        used = getattr(getattr(score, "__code__", None), "co_names", ())
+        named = {name: each for name, each in named.items() if name.partition(".")[2] in used}
     found = Snapshot(named, outside=[*state.model.modules(), *state.tensors().values()])
     yield
     for part in found.changed():
@@ -114,7 +118,7 @@ def leaving_alone(score: object, state: ModelState) -> Iterator[None]:
 
 
 @contextmanager
-def own_optimizers(client: int) -> Iterator[None]:
+def own_optimizers(client: int, state: ModelState) -> Iterator[None]:
     """In one process, a global optimiser would pass its momentum from client to client."""
     stepped: set[Optimizer] = set()
 
@@ -123,17 +127,19 @@ def own_optimizers(client: int) -> Iterator[None]:
             return
         last, left = _left_in.get(optimizer, (client, []))
         if last != client and set(map(id, left)) & set(map(id, optimizer.state.values())):
+            _left_in[optimizer] = None, left  # Every client fails, so the run ends at once.
             raise InputError(
-                f"`fit` steps an optimiser that holds the state of client {last}, which in a "
-                "deployment it would not: make the optimiser inside `fit`, or keep one for each "
-                "`context.client`"
+                "`fit` steps one optimiser for several clients, so each goes on from another's "
+                "state: make the optimiser inside `fit`, or keep one for each `context.client`"
             )
         stepped.add(optimizer)
 
     with register_optimizer_step_pre_hook(check):
         yield
+    undone = {id(part.target) for part in state.pristine.parts}
     for optimizer in stepped:
-        _left_in[optimizer] = client, list(filter(None, optimizer.state.values()))
+        if id(optimizer) not in undone:
+            _left_in[optimizer] = client, list(filter(None, optimizer.state.values()))
 
 
 def outside_parameter(name: str) -> str:
@@ -224,7 +230,8 @@ class Effort:
 
 def require_same_model(state: ModelState, returned: object) -> None:
     """A wrapper of the model is the model, and so is a copy or state dict of its numbers."""
-    ours: list[Any]
+    ours: list[Tensor]
+    theirs: list[Tensor]
     if isinstance(returned, nn.Module) and state.model not in returned.modules():
         ours, theirs = list(state.model.parameters()), list(returned.parameters())
     elif isinstance(returned, Mapping) and returned.keys() == state.originals.keys():

@@ -130,7 +130,9 @@ def logit_axes(outputs: Tensor, targets: Tensor) -> list[int]:
     """
     positions = outputs.shape[:1] + outputs.shape[2:]
     second = outputs.ndim > 2 and targets.shape in (positions, (*positions[:1], 1, *positions[1:]))
-    return [1] * second + [-1] * (outputs.shape[:-1].numel() == targets.numel())
+    if second:
+        return [1, -1] if outputs.ndim == 3 and outputs.shape[:-1] == targets.shape else [1]
+    return [-1] if outputs.shape[:-1].numel() == targets.numel() else []
 
 
 def classes_last(outputs: Tensor, targets: Tensor, labels: Labels | None) -> Tensor:

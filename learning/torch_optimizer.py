@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dppfl.learning.torch_proximal import ProximalTerm, parameters_of
-from dppfl.learning.torch_proximal import proximal_pulls as proximal_pulls
 from dppfl.schemas.errors import InputError
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]

@@ -169,7 +169,7 @@ def _require_plain_tensor(name: str, value: object) -> None:
     if not is_dense(value):
         raise InputError(
             f"the model's state {name!r} is not a dense tensor: make it one, or register it as a "
-            "buffer with persistent=False if it never changes"
+            "buffer with persistent=False if it is neither learnt nor drawn at random"
         )
     if value.is_complex() and value.requires_grad:
         raise InputError(

@@ -133,7 +133,7 @@ class Trainer:
         state, effort = self._state, changes.Effort(self._state)
         with (
             changes.leaving_alone(self._scorer.own_score, state),
-            changes.own_optimizers(context.client),
+            changes.own_optimizers(context.client, state),
             effort.watching(),
             ProximalTerm(state.trainable, context.proximal_mu).in_any_loop(),
         ):

@@ -196,7 +196,7 @@ def loss_behind_a_lambda():
 def holding_its_optimiser():
     def make_model():
         model = mlp()
-        model.optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        model.optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
         model.scheduler = torch.optim.lr_scheduler.ExponentialLR(model.optimizer, 0.5)
         return model
 

@@ -165,9 +165,16 @@ def test_a_batch_as_long_as_there_are_classes_is_read_like_the_others():
     assert [task.evaluate({"weight": np.eye(4, dtype="f")}) for task in tasks] == [1, 1]
 
 
+def test_images_as_wide_as_there_are_classes_have_their_classes_second():
+    masks = CLASSES[:90].view(10, 3, 3)
+    data = TensorDataset(F.one_hot(masks).movedim(-1, 1).float(), masks)
+    task = TorchTask(partial(nn.Conv2d, 3, 3, 1, bias=False), [data], data)
+    assert task.evaluate({"weight": np.eye(3, dtype="f").reshape(3, 3, 1, 1)}) == 1
+
+
 def test_sequences_that_are_all_as_long_as_there_are_classes_need_a_loss():
     data, tagger = sentences(4, 4), partial(nn.Embedding, 4, 4)
-    with pytest.raises(dppfl.InputError, match="as many positions as classes.*CrossEntropyLoss"):
+    with pytest.raises(dppfl.InputError, match=r"as many positions as classes.*CrossEntropyLoss"):
         TorchTask(tagger, [data], data).check_client(0)
     TorchTask(tagger, [data], data, loss=nn.CrossEntropyLoss()).check_client(0)
 

@@ -125,6 +125,25 @@ def test_a_head_that_fit_and_score_share_outside_the_model_is_refused():
         trained(task(head))
 
 
+def test_a_method_scores_only_with_the_modules_that_it_names():
+    class Experiment:
+        def __init__(self):
+            self.previous, self.head = mlp(), nn.Linear(3, 3)
+
+        def fit(self, model, data, context):
+            self.previous.load_state_dict(model.state_dict())
+            descend(nn.Sequential(model, self.head) if context.client else model, data)
+
+        def score(self, model, data):
+            return accuracy(nn.Sequential(model, self.head), data)
+
+    own = Experiment()
+    task = task_with(fit=own.fit, score=own.score)
+    task.train(task.initial_weights(), context(0))
+    with pytest.raises(InputError, match=r"`fit` changed 'score\.head\.weight'"):
+        task.train(task.initial_weights(), context(1))
+
+
 def test_an_optimiser_may_outlive_a_round_but_not_pass_between_clients():
     model = mlp()
     optimizers = [torch.optim.Adam(model.parameters()) for _ in range(3)]
@@ -144,8 +163,9 @@ def test_an_optimiser_may_outlive_a_round_but_not_pass_between_clients():
         for client in (0, 1, 0, 1):
             each.train(each.initial_weights(), context(client))
     shared = task(lambda _: optimizers[0])
-    with pytest.raises(InputError, match="state of client 0.*inside `fit`"):
-        shared.train(shared.initial_weights(), context(1))
+    for client in (1, 0):
+        with pytest.raises(InputError, match=r"one optimiser for several clients.*inside `fit`"):
+            shared.train(shared.initial_weights(), context(client))
 
 
 def buffer(value, update):
@@ -258,7 +278,7 @@ BEFORE_THE_FIRST_ROUND = [
     (buffer(None, lambda _, x: x.mean(0)), "added the tensor 'kept'.*run one batch"),
     (buffer(torch.zeros(0, 8), lambda old, x: torch.cat([old, x])), "shape of 'kept'.*fixed size"),
     (buffer(torch.tensor(torch.inf), lambda old, x: old.minimum(x.min())), "starts infinite"),
-    (buffer(torch.zeros(8).bool(), lambda _, x: x[0] > -9), "'kept'.*real numbers"),
+    (buffer(torch.zeros(8).bool(), lambda _, x: x[0] > -9), "'kept'.*as 0 or 1"),
     (buffer(torch.eye(2).to_sparse(), lambda old, _: old), "persistent=False"),
     ({"make_model": quantisation_aware}, "run one batch"),
     ({"make_model": quantisation_aware, "fit": print}, "run one batch"),
