@@ -12,6 +12,7 @@ import pkgutil
 import re
 import site
 import sys
+import threading
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -20,6 +21,7 @@ __path__: list[str] = []  # Only a package can have children.
 _PREFIX = f"{__name__}."
 
 _task_folders: set[str] = set()
+_importing = threading.RLock()  # One thread must not remove the module that another is running.
 
 
 def is_dppfls_own(module: str) -> bool:
@@ -31,10 +33,11 @@ def import_task_file(path: Path) -> ModuleType:
     file = path.resolve()
     spelt = re.sub(rb"[^A-Za-z0-9]", lambda found: b"_%02x" % ord(found[0]), os.fsencode(file))
     name = _PREFIX + spelt.decode()
-    sys.modules.pop(name, None)
-    importlib.invalidate_caches()
-    _put_on_path(file, may_pass_libraries=True)
-    return importlib.import_module(name)
+    with _importing:
+        sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+        _put_on_path(file, may_pass_libraries=True)
+        return importlib.import_module(name)
 
 
 class _Finder:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import dppfl
+from dppfl.learning.task_files import import_task_file
 
 SCRIPT = [sys.executable, str(Path(sys.executable).with_name("dppfl"))]
 MODULE = [sys.executable, "-m", "dppfl"]
@@ -220,3 +222,14 @@ def test_a_task_files_classes_are_not_taken_for_dppfls_own(tmp_path, monkeypatch
     (tmp_path / "task.py").write_text(COUNTS_ITS_CALLS)
     result = dppfl.run(f"{tmp_path}/task.py:make", clients=3, rounds=1, out=tmp_path / "run")
     assert result.weights["bias"].tolist() == [1, 1]
+
+
+def test_several_threads_can_import_one_task_file(tmp_path):
+    def late_import(delay):
+        time.sleep(delay)
+        return import_task_file(file).DONE
+
+    file = tmp_path / "slow.py"
+    file.write_text("import time\ntime.sleep(0.2)\nDONE = True\n")
+    with ThreadPoolExecutor(3) as threads:
+        assert all(threads.map(late_import, (0, 0.05, 0.1)))
