@@ -32,7 +32,7 @@ def load_task(
 
 def prepare_task(task: Task, settings: TaskSettings, clients: Iterable[int], seed: int = 0) -> None:
     """Apply the seed and the privacy budget, and refuse now if a local client cannot train."""
-    if isinstance(task, TakesSeed):
+    if isinstance(task, TakesSeed) and callable(task.use_seed):
         with blame("the task's use_seed() failed"):
             task.use_seed(seed)
     if settings.privacy is not None:

@@ -86,8 +86,9 @@ class Start:
 
 
 def _score_name(task: tasks.Task) -> str:
+    name: object = task.score_name if isinstance(task, tasks.NamesScore) else UNNAMED
     with blame("the task cannot be scored"):
-        name = task.score_name() if isinstance(task, tasks.NamesScore) else UNNAMED
+        name = name() if callable(name) else name
     longest = MAX_SCORE_NAME_CHARACTERS
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= longest):
         raise InputError(f"score_name() must return 1 to {longest} printable characters")

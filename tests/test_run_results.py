@@ -40,6 +40,12 @@ def test_a_failing_test_score_does_not_hide_the_best_model(tmp_path):
     assert (result.model_round, result.validation_accuracy, result.test_accuracy) == (2, 1.0, None)
 
 
+def test_a_task_may_have_plain_attributes_with_the_optional_methods_names(tmp_path):
+    task = scored()
+    task.score_name, task.use_seed, task.settings = "F1", True, {"rate": 1}
+    assert run(task, tmp_path).score_name == "F1"
+
+
 def test_without_patience_the_result_is_the_last_model(tmp_path):
     result = run(scored(), tmp_path, rounds=4)
     assert (result.model_round, load_file(result.model)["w"][0]) == (4, 4)
