@@ -1,8 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-FOLDERS := agents audit bus chaincode_adapter learning protocol runtime schemas soak
-LINKS := $(addprefix dppfl/,$(FOLDERS))
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo test test-fabric lint format setup
@@ -28,16 +26,13 @@ format: setup
 
 setup: $(VENV)/.development
 
-$(VENV)/.product: pyproject.toml constraints.txt | $(BIN)/pip $(LINKS)
+$(VENV)/.product: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) .
 	touch $@
 
-$(VENV)/.development: pyproject.toml constraints.txt | $(BIN)/pip $(LINKS)
+$(VENV)/.development: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[dev]"
 	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-
-$(LINKS):
-	ln -s ../$(notdir $@) $@

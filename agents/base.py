@@ -12,14 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from dppfl.protocol.chain import Chain
+from dppfl.protocol.contract.chain import Chain
+from dppfl.protocol.contract.state import State
 from dppfl.protocol.model import Layout, Model
-from dppfl.protocol.state import State
-from dppfl.protocol.vectors import ForEach, VectorStore
-from dppfl.schemas.envelope import Event, Signer
-from dppfl.schemas.events import Heartbeat, Payload
-from dppfl.schemas.primitives import VectorRef
-from dppfl.schemas.reasons import Refusal
+from dppfl.protocol.secure_sum.vectors import ForEach, VectorStore
+from dppfl.schemas.wire.envelope import Event, Signer
+from dppfl.schemas.wire.events import Heartbeat, Payload
+from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.reasons import Refusal
 
 Entropy = Callable[[int], bytes]
 

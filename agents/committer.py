@@ -3,18 +3,18 @@
 from typing import Any
 
 from dppfl.agents.base import Agent, Job, Note, Publish, Recorded, Submit
-from dppfl.agents.jobs import CheckVector, Unmask, Unmasked
+from dppfl.agents.jobs.task_jobs import GateCohorts, ScoreModel, Scores
+from dppfl.agents.jobs.vector_jobs import CheckVector, Unmask, Unmasked
 from dppfl.agents.liveness import Pulse
 from dppfl.agents.recovery import Recovery
-from dppfl.agents.task_jobs import GateCohorts, ScoreModel, Scores
-from dppfl.protocol import closing_rules, statements
-from dppfl.protocol.chain import NO_HEAD, Chain, link
-from dppfl.protocol.state import Stage
-from dppfl.schemas import decisions
-from dppfl.schemas.envelope import Event, Signer
-from dppfl.schemas.events import Entry, Heartbeat, MaskSum, NewModel, NewMoments, Upload
-from dppfl.schemas.reasons import HaltReason, RefusedError
+from dppfl.protocol.contract import closing_rules, statements
+from dppfl.protocol.contract.chain import NO_HEAD, Chain, link
+from dppfl.protocol.contract.state import Stage
 from dppfl.schemas.task import Evaluates, GatesCohorts, ReportsTestScore, Task
+from dppfl.schemas.wire import decisions
+from dppfl.schemas.wire.envelope import Event, Signer
+from dppfl.schemas.wire.events import Entry, Heartbeat, MaskSum, NewModel, NewMoments, Upload
+from dppfl.schemas.wire.reasons import HaltReason, RefusedError
 
 
 def first_to_relay(chain: Chain) -> int:

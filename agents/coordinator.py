@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from dppfl.agents.base import Agent, Job, Recorded
-from dppfl.agents.jobs import AwaitVector, CheckVector
+from dppfl.agents.jobs.vector_jobs import AwaitVector, CheckVector
 from dppfl.agents.liveness import Pulse, RollCall
-from dppfl.protocol import round_rules, statements
-from dppfl.protocol.chain import Chain
-from dppfl.protocol.state import Stage
-from dppfl.protocol.statements import Verifier
-from dppfl.schemas.decisions import Decision, Dropped, Group, Open, Regroup, Seal, Skip
-from dppfl.schemas.envelope import LAST_WAVE, Event, Signer
-from dppfl.schemas.events import (
+from dppfl.protocol.contract import round_rules, statements
+from dppfl.protocol.contract.chain import Chain
+from dppfl.protocol.contract.state import Stage
+from dppfl.protocol.contract.statements import Verifier
+from dppfl.schemas.wire.decisions import Decision, Dropped, Group, Open, Regroup, Seal, Skip
+from dppfl.schemas.wire.envelope import LAST_WAVE, Event, Signer
+from dppfl.schemas.wire.events import (
     Announcement,
     Decline,
     Heartbeat,
@@ -22,7 +22,7 @@ from dppfl.schemas.events import (
     Receipts,
     Upload,
 )
-from dppfl.schemas.reasons import DropReason, Refusal, RefusedError, SkipReason, require
+from dppfl.schemas.wire.reasons import DropReason, Refusal, RefusedError, SkipReason, require
 
 
 class Coordinator(Agent):

@@ -6,9 +6,9 @@ from typing import Any
 from blake3 import blake3
 
 from dppfl.agents.base import Effect, Job, Publish
-from dppfl.protocol.state import Stage, State
-from dppfl.schemas.envelope import pack
-from dppfl.schemas.events import Ready, Receipts, Upload
+from dppfl.protocol.contract.state import Stage, State
+from dppfl.schemas.wire.envelope import pack
+from dppfl.schemas.wire.events import Ready, Receipts, Upload
 
 # Given the state and an effect: has the agent vanished by the time of it?
 Exit = Callable[[State, Effect], bool]

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from dppfl.schemas.envelope import Event
-from dppfl.schemas.events import Payload
+from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.events import Payload
 
 
 class Pulse:

@@ -7,18 +7,18 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from dppfl.agents.base import Agent, Entropy, Job, Recorded, Remember
-from dppfl.agents.jobs import SumMasks
-from dppfl.protocol import statements
-from dppfl.protocol.chain import Chain
-from dppfl.protocol.closing_rules import pieces_of
-from dppfl.protocol.masks import BadEscrowError, MaskScope
-from dppfl.protocol.shares import SEED_BYTES
-from dppfl.protocol.state import Stage
-from dppfl.protocol.statements import Verifier
-from dppfl.schemas.envelope import Event, Signer, pack, unpack
-from dppfl.schemas.events import Decline, MaskSum, MemberKey, Ready, Receipts, SumRequest
-from dppfl.schemas.primitives import Frozen
-from dppfl.schemas.reasons import DropReason
+from dppfl.agents.jobs.vector_jobs import SumMasks
+from dppfl.protocol.contract import statements
+from dppfl.protocol.contract.chain import Chain
+from dppfl.protocol.contract.closing_rules import pieces_of
+from dppfl.protocol.contract.state import Stage
+from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.secure_sum.masks import BadEscrowError, MaskScope
+from dppfl.protocol.secure_sum.shares import SEED_BYTES
+from dppfl.schemas.wire.envelope import Event, Signer, pack, unpack
+from dppfl.schemas.wire.events import Decline, MaskSum, MemberKey, Ready, Receipts, SumRequest
+from dppfl.schemas.wire.primitives import Frozen
+from dppfl.schemas.wire.reasons import DropReason
 
 MOST_ANNOUNCEMENTS = 4  # From one client in one round. Each restart makes another.
 

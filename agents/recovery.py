@@ -3,10 +3,10 @@
 import math
 
 from dppfl.agents.liveness import Pulse
-from dppfl.protocol.closing_rules import Piece, agree, pieces_of
-from dppfl.protocol.state import State
-from dppfl.schemas.envelope import Event
-from dppfl.schemas.events import MaskSum, SumRequest
+from dppfl.protocol.contract.closing_rules import Piece, agree, pieces_of
+from dppfl.protocol.contract.state import State
+from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.events import MaskSum, SumRequest
 
 
 class Recovery:

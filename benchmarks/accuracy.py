@@ -18,8 +18,8 @@ from torch.utils.data import TensorDataset
 
 import dppfl
 from dppfl.learning.load import load_task
-from dppfl.learning.mnist_data import read_sample
-from dppfl.schemas.task_settings import TaskSettings
+from dppfl.learning.mnist.data import read_sample
+from dppfl.schemas.settings.task import TaskSettings
 
 HERE = Path(__file__).parent
 

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import dppfl
-from dppfl.agents.task_jobs import training_seed
+from dppfl.agents.jobs.task_jobs import training_seed
 
 CLIENTS = 20
 # Larger batches than the task's own take under half the time, and there are some sixty runs.
@@ -28,14 +28,14 @@ def command_line(description, *, rounds=None):
 
 @cache
 def _digits(folder):
-    from dppfl.learning.mnist_data import read_folder, read_sample
+    from dppfl.learning.mnist.data import read_folder, read_sample
 
     return read_folder(folder) if folder else read_sample()
 
 
 def mnist_task(arguments, *, clients=CLIENTS, **mnist):
-    from dppfl.learning.mnist_task import MnistTask
-    from dppfl.schemas.task_settings import MnistSettings, TaskSettings
+    from dppfl.learning.mnist.task import MnistTask
+    from dppfl.schemas.settings.task import MnistSettings, TaskSettings
 
     settings = TaskSettings(mnist=MnistSettings(**mnist))
     digits = _digits(arguments.data)

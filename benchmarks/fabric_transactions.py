@@ -16,9 +16,9 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
-from dppfl.chaincode_adapter.fabric_gateway import Gateway
-from dppfl.chaincode_adapter.fabric_records import DECISION, Entry
-from dppfl.schemas.envelope import unpack
+from dppfl.chaincode_adapter.fabric.gateway import Gateway
+from dppfl.chaincode_adapter.fabric.records import DECISION, Entry
+from dppfl.schemas.wire.envelope import unpack
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from fabric_network import Network, free_ports, running_network, wait_for_height

@@ -11,9 +11,9 @@ from msgspec.structs import replace as replace_fields
 
 from dppfl.agents.base import Publish
 from dppfl.agents.client import Client
-from dppfl.agents.jobs import MaskUpdate
-from dppfl.runtime import casting
-from dppfl.schemas.events import Announcement, Upload
+from dppfl.agents.jobs.vector_jobs import MaskUpdate
+from dppfl.runtime import agent_factory as casting
+from dppfl.schemas.wire.events import Announcement, Upload
 
 
 class FalseCommitment(Client):

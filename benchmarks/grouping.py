@@ -8,7 +8,7 @@ from decimal import Decimal
 from experiment import command_line, plot, print_header, print_row
 
 from dppfl.protocol.grouping import form_groups
-from dppfl.schemas.rules import Rules
+from dppfl.schemas.wire.rules import Rules
 
 COUNTS = (12, 24, 102, 300, 1002, 3000, 9996)  # Each splits evenly into pairs and into triples.
 WISHES_EACH = 10

@@ -4,15 +4,15 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from experiment import CLIENTS, context
 
-from dppfl.protocol.aggregation import Pool
-from dppfl.protocol.field import encoding_for
 from dppfl.protocol.grouping import form_groups
 from dppfl.protocol.model import Layout, Model
 from dppfl.protocol.reputation import STARTING_REPUTATION
-from dppfl.protocol.shares import Wave, share_seeds
-from dppfl.protocol.update import write_upload
-from dppfl.protocol.vectors import MemoryVectors, in_order, read_whole, write_whole
-from dppfl.schemas.rules import Rules
+from dppfl.protocol.secure_sum.aggregation import Pool
+from dppfl.protocol.secure_sum.field import encoding_for
+from dppfl.protocol.secure_sum.shares import Wave, share_seeds
+from dppfl.protocol.secure_sum.update import write_upload
+from dppfl.protocol.secure_sum.vectors import MemoryVectors, in_order, read_whole, write_whole
+from dppfl.schemas.wire.rules import Rules
 
 SPOILT_BYTES = 64
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dppfl import Context
-from dppfl.agents.task_jobs import training_seed
+from dppfl.agents.jobs.task_jobs import training_seed
 
 
 def average_rounds(task, *, clients=3, rounds=3, seed=0):

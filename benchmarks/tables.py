@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 from safetensors.numpy import save_file
 
-from dppfl.learning.table_predict import predict_file, write_csv
-from dppfl.learning.table_task import load_table_task
-from dppfl.schemas.table_settings import TableSettings
+from dppfl.learning.table.predict import predict_file, write_csv
+from dppfl.learning.table.task import load_table_task
+from dppfl.schemas.settings.table import TableSettings
+from dppfl.schemas.settings.task import TaskSettings
 from dppfl.schemas.task import Context
-from dppfl.schemas.task_settings import TaskSettings
 
 CLIENTS = 10
 

@@ -4,8 +4,8 @@ import ipaddress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from dppfl.schemas.bus_settings import BusSettings
 from dppfl.schemas.errors import InputError
+from dppfl.schemas.settings.bus import BusSettings
 
 _DEFAULT_PORTS = {"kafka": 9092, "kafkas": 9093, "mqtt": 1883, "mqtts": 8883}
 

@@ -3,7 +3,7 @@
 from dppfl.bus.address import parse_address
 from dppfl.bus.interface import Bus
 from dppfl.bus.remote import RemoteBus, RemoteLog
-from dppfl.schemas.bus_settings import BusSettings
+from dppfl.schemas.settings.bus import BusSettings
 
 
 def make_bus(url: str, federation: str, settings: BusSettings) -> Bus:
@@ -11,11 +11,11 @@ def make_bus(url: str, federation: str, settings: BusSettings) -> Bus:
     address = parse_address(url, settings)
     log: RemoteLog
     if address.is_kafka:
-        from dppfl.bus.kafka import KafkaLog
+        from dppfl.bus.kafka.log import KafkaLog
 
         log = KafkaLog(address, federation, settings)
     else:
-        from dppfl.bus.mqtt import MqttLog
+        from dppfl.bus.mqtt.log import MqttLog
 
         log = MqttLog(address, federation, settings)
     return RemoteBus(log, str(address), settings.wait_s)

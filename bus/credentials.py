@@ -7,8 +7,8 @@ from pathlib import Path
 from cryptography import x509
 
 from dppfl.bus.address import Address, Endpoint
-from dppfl.schemas.bus_settings import BusSettings
 from dppfl.schemas.errors import InputError
+from dppfl.schemas.settings.bus import BusSettings
 
 # The TLS alerts by which a server turns down a client's certificate, or the lack of one.
 _REFUSALS = ("CERTIFICATE", "UNKNOWN_CA", "HANDSHAKE_FAILURE", "DECRYPT_ERROR", "ACCESS_DENIED")

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from dppfl.schemas.topics import Topic
+from dppfl.schemas.wire.topics import Topic
 
 Partition = tuple[Topic, int]
 # Positions grow within a partition, though not always by one. Every partition starts at 0.

@@ -19,7 +19,7 @@ import structlog
 from dppfl.bus.interface import Partition, Positions, Record
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_RECORD_BYTES
-from dppfl.schemas.topics import Topic
+from dppfl.schemas.wire.topics import Topic
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
-from dppfl.protocol.vectors import VectorSource
+from dppfl.protocol.secure_sum.vectors import VectorSource
 
 
 class LedgerUnavailableError(Exception):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dppfl.api import run
-    from dppfl.learning.torch_task import TorchTask
+    from dppfl.learning.torch.task import TorchTask
     from dppfl.results import Result, RoundResult
     from dppfl.schemas.errors import DppflError, InputError, RunError
     from dppfl.schemas.task import Context, Task
@@ -25,7 +25,7 @@ __all__ = [
 # Imported on first use, so that the command line starts at once and torch loads only to train.
 _HOMES = {
     "api": ("run",),
-    "learning.torch_task": ("TorchTask",),
+    "learning.torch.task": ("TorchTask",),
     "results": ("Result", "RoundResult"),
     "schemas.errors": ("DppflError", "InputError", "RunError"),
     "schemas.task": ("Context", "Task"),

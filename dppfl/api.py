@@ -11,24 +11,30 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dppfl.bus.address import parse_address
-from dppfl.bus.model_file import load_metadata
-from dppfl.bus.run_folder import RunFolder
 from dppfl.learning.load import description_of, load_task, prepare_task
 from dppfl.logs import configure_logs
 from dppfl.progress import Progress
-from dppfl.protocol.state import Charter, State
+from dppfl.protocol.contract.state import Charter, State
 from dppfl.results import Result, RoundResult
-from dppfl.runtime import local_folder
 from dppfl.runtime.founding import Start, require_moved, require_workable, standard_parties
-from dppfl.runtime.local_run import LocalRun, Outcome
-from dppfl.runtime.private import exclusive
-from dppfl.runtime.task_thread import lock_of
+from dppfl.runtime.local import folder as local_folder
+from dppfl.runtime.local.run import LocalRun, Outcome
+from dppfl.runtime.task.thread import lock_of
 from dppfl.schemas.errors import InputError, RunError
-from dppfl.schemas.reasons import Ending
-from dppfl.schemas.settings import Settings, merged, parse_settings, read_toml, with_absolute_paths
+from dppfl.schemas.settings.run import (
+    Settings,
+    merged,
+    parse_settings,
+    read_toml,
+    with_absolute_paths,
+)
+from dppfl.schemas.settings.task import TaskSettings
+from dppfl.schemas.settings.unused import refuse_unused_in_a_run
 from dppfl.schemas.task import Task
-from dppfl.schemas.task_settings import TaskSettings
-from dppfl.schemas.unused_settings import refuse_unused_in_a_run
+from dppfl.schemas.wire.reasons import Ending
+from dppfl.storage.model_file import load_metadata
+from dppfl.storage.private import exclusive
+from dppfl.storage.run_folder import RunFolder
 
 T = TypeVar("T")
 

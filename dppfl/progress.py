@@ -9,8 +9,8 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from dppfl.agents.base import Note
-from dppfl.protocol.state import RoundRecord, Stage, State
-from dppfl.runtime.history import PastRound
+from dppfl.protocol.contract.state import RoundRecord, Stage, State
+from dppfl.runtime.local.history import PastRound
 from dppfl.schemas.scores import score_words
 
 _NAMES_SHOWN = 6

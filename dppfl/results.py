@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dppfl.protocol.state import State
-from dppfl.runtime.history import PastRound
+from dppfl.protocol.contract.state import State
+from dppfl.runtime.local.history import PastRound
 from dppfl.schemas.task import Weights
 
 

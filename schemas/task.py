@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
-from dppfl.schemas.task_settings import PrivacySettings
+from dppfl.schemas.settings.task import PrivacySettings
 
 Weights = dict[str, NDArray[Any]]
 

@@ -14,14 +14,14 @@ import dppfl
 from dppfl.audit.folder import FolderAudit
 from dppfl.audit.log_files import LEDGER_FIRST
 from dppfl.bus.disk import MAGIC, frame, read_records, topic_path
-from dppfl.bus.run_folder import RunFolder
-from dppfl.bus.vector_folder import VectorFolder
 from dppfl.cli import main
-from dppfl.protocol.chain import NO_HEAD, link
-from dppfl.runtime.local_folder import reopen
-from dppfl.schemas.envelope import parse
-from dppfl.schemas.events import Entry
-from dppfl.schemas.topics import Topic
+from dppfl.protocol.contract.chain import NO_HEAD, link
+from dppfl.runtime.local.folder import reopen
+from dppfl.schemas.wire.envelope import parse
+from dppfl.schemas.wire.events import Entry
+from dppfl.schemas.wire.topics import Topic
+from dppfl.storage.run_folder import RunFolder
+from dppfl.storage.vector_folder import VectorFolder
 
 
 class Drift:

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from dppfl.bus.address import parse_address
-from dppfl.bus.bridge import Bridge
 from dppfl.bus.connect import make_bus
-from dppfl.schemas.bus_settings import BusSettings
+from dppfl.bus.mqtt.bridge import Bridge
+from dppfl.schemas.settings.bus import BusSettings
 
 LAUNCHERS = Path(__file__).parent.parent / "compose" / "local"
 HOW_TO_INSTALL = {

@@ -5,10 +5,10 @@ import contextlib
 
 from click.testing import CliRunner
 
-from dppfl.bus.model_file import load_weights
 from dppfl.cli import main
-from dppfl.runtime.agent_folder import AgentFolder
-from dppfl.runtime.deployed import DeployedAgent
+from dppfl.runtime.deployed.agent import DeployedAgent
+from dppfl.runtime.deployed.agent_folder import AgentFolder
+from dppfl.storage.model_file import load_weights
 
 AGENTS = ["coordinator", "committer", *(f"{r}-{k}" for r in ("member", "client") for k in range(3))]
 

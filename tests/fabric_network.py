@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from dppfl.chaincode_adapter.fabric_ledger import FabricLedger
-from dppfl.schemas.fabric_file import read_fabric_settings
+from dppfl.chaincode_adapter.fabric.ledger import FabricLedger
+from dppfl.schemas.settings.fabric_file import read_fabric_settings
 
 LAUNCHER = Path(__file__).parents[1] / "compose" / "local" / "fabric"
 PROGRAMS = ("peer", "orderer", "osnadmin", "configtxgen", "cryptogen")

@@ -17,21 +17,21 @@ with atheris.instrument_imports(include=["dppfl", "tarfile"]):
     from audit_support import Run
     from blake3 import blake3
 
-    from dppfl.agents.intake import Intake
-    from dppfl.audit import presenting
+    from dppfl.agents.node.intake import Intake
     from dppfl.audit.archive import unpacked, write_archive
-    from dppfl.audit.event_index import EventIndex
     from dppfl.audit.log_files import LEDGER_FIRST, read_log
-    from dppfl.audit.replay import replay
+    from dppfl.audit.replay.event_index import EventIndex
+    from dppfl.audit.replay.rounds import replay
     from dppfl.audit.verdict import Verdict
     from dppfl.bus.disk import MAGIC, frame
-    from dppfl.protocol.chain import NO_HEAD, Chain, link
-    from dppfl.protocol.statements import Verifier
-    from dppfl.schemas.envelope import parse
+    from dppfl.protocol.contract.chain import NO_HEAD, Chain, link
+    from dppfl.protocol.contract.statements import Verifier
+    from dppfl.report import verdict_text
     from dppfl.schemas.errors import InputError
-    from dppfl.schemas.events import Entry
-    from dppfl.schemas.reasons import RefusedError
-    from dppfl.schemas.topics import Topic
+    from dppfl.schemas.wire.envelope import parse
+    from dppfl.schemas.wire.events import Entry
+    from dppfl.schemas.wire.reasons import RefusedError
+    from dppfl.schemas.wire.topics import Topic
 
 JOINT = b"|-|"
 ODD_VALUES = (
@@ -166,8 +166,8 @@ def archive_target(run, folder):
 
 
 def audit(records, run):
-    verdict = replay(records, run.vectors, on_round=lambda r: list(presenting.round_lines(r)))
-    list(presenting.verdict_lines(verdict))
+    verdict = replay(records, run.vectors, on_round=lambda r: list(verdict_text.round_lines(r)))
+    list(verdict_text.verdict_lines(verdict))
 
 
 TARGETS = {

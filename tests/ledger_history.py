@@ -7,17 +7,17 @@ import os
 
 import numpy as np
 
-from dppfl.protocol import closing_rules, round_rules
-from dppfl.protocol.chain import Chain
-from dppfl.protocol.statements import Verifier
-from dppfl.protocol.vectors import MemoryVectors, write_whole
-from dppfl.runtime.authority import Authority, new_key
+from dppfl.identity.authority import Authority, new_key
+from dppfl.protocol.contract import closing_rules, round_rules
+from dppfl.protocol.contract.chain import Chain
+from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.secure_sum.vectors import MemoryVectors, write_whole
 from dppfl.runtime.founding import standard_parties
-from dppfl.schemas import decisions, events
-from dppfl.schemas.envelope import Signer
-from dppfl.schemas.primitives import OPERATOR, Role, TensorSpec
-from dppfl.schemas.reasons import SkipReason
-from dppfl.schemas.rules import Deadlines, Rules
+from dppfl.schemas.wire import decisions, events
+from dppfl.schemas.wire.envelope import Signer
+from dppfl.schemas.wire.primitives import OPERATOR, Role, TensorSpec
+from dppfl.schemas.wire.reasons import SkipReason
+from dppfl.schemas.wire.rules import Deadlines, Rules
 
 STEPS = ("open", "group", "seal", "commit")
 

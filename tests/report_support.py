@@ -6,7 +6,7 @@ import numpy as np
 from audit_support import Drift, Run, cli
 from markupsafe import Markup
 
-from dppfl.audit.report_rounds import RunHistory
+from dppfl.report.rounds import RunHistory
 from dppfl.schemas.errors import RunError
 
 PATIENT = {"silence": 60, "join": 60}

@@ -1,9 +1,9 @@
 """Runs one simulation, with a hand on it."""
 
-from dppfl.schemas.scenario import parse_scenario
-from dppfl.soak.clock import Clock
+from dppfl.schemas.settings.scenario import parse_scenario
 from dppfl.soak.report import Report
-from dppfl.soak.simulation import Simulation
+from dppfl.soak.simulator.clock import Clock
+from dppfl.soak.simulator.simulation import Simulation
 
 CI_SEEDS = range(100)
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from dppfl.agents.task_jobs import training_seed
-from dppfl.learning.table_task import load_table_task
-from dppfl.schemas.table_settings import TableSettings
+from dppfl.agents.jobs.task_jobs import training_seed
+from dppfl.learning.table.task import load_table_task
+from dppfl.schemas.settings.table import TableSettings
+from dppfl.schemas.settings.task import TaskSettings
 from dppfl.schemas.task import Context
-from dppfl.schemas.task_settings import TaskSettings
 
 
 def clinic(rows=200, seed=0):

@@ -4,10 +4,10 @@ import pytest
 from soak_support import Drill
 
 from dppfl.agents.recovery import Recovery
-from dppfl.schemas.decisions import Abandon, Amend, Commit, Group, Open, Revoke, Seal
-from dppfl.schemas.events import MaskSum, Upload
-from dppfl.schemas.primitives import VectorRef
-from dppfl.schemas.topics import Topic
+from dppfl.schemas.wire.decisions import Abandon, Amend, Commit, Group, Open, Revoke, Seal
+from dppfl.schemas.wire.events import MaskSum, Upload
+from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.topics import Topic
 
 MEMBERS = ("member-0", "member-1", "member-2")
 EVERYONE = tuple(f"client-{index}" for index in range(5))

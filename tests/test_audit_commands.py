@@ -17,9 +17,9 @@ from audit_support import Held, Run, cli, cli_json, contents
 
 from dppfl.audit import pruning
 from dppfl.audit.archive import FORMAT
-from dppfl.bus.model_file import load_weights
-from dppfl.schemas import events
-from dppfl.schemas.topics import Topic
+from dppfl.schemas.wire import events
+from dppfl.schemas.wire.topics import Topic
+from dppfl.storage.model_file import load_weights
 
 
 @pytest.fixture(scope="module")

@@ -12,15 +12,15 @@ from audit_support import Drift, Run
 from msgspec.structs import replace
 
 from dppfl.audit.model_files import model_file_problem
-from dppfl.audit.replay import replay
+from dppfl.audit.replay.rounds import replay
 from dppfl.audit.trust import Trust, read_checkpoint
-from dppfl.bus.model_file import load_weights
-from dppfl.protocol.vectors import read_whole, write_whole
-from dppfl.schemas import decisions, events
-from dppfl.schemas.envelope import parse
+from dppfl.protocol.secure_sum.vectors import read_whole, write_whole
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.primitives import OPERATOR
-from dppfl.schemas.topics import LOGGED_TOPICS, Topic
+from dppfl.schemas.wire import decisions, events
+from dppfl.schemas.wire.envelope import parse
+from dppfl.schemas.wire.primitives import OPERATOR
+from dppfl.schemas.wire.topics import LOGGED_TOPICS, Topic
+from dppfl.storage.model_file import load_weights
 
 NOT_PATHLIB = tracemalloc.Filter(False, "*pathlib*")
 NAMED_KINDS = [

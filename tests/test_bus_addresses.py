@@ -5,8 +5,8 @@ from brokers import free_port, new_federation, opened
 
 from dppfl.bus.address import parse_address
 from dppfl.bus.connect import make_bus
-from dppfl.schemas.bus_settings import BusSettings
 from dppfl.schemas.errors import InputError
+from dppfl.schemas.settings.bus import BusSettings
 
 
 @pytest.mark.parametrize(

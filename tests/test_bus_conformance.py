@@ -9,7 +9,7 @@ import pytest
 from brokers import read_to_end, values_in
 
 from dppfl.schemas.limits import CHUNK_BYTES, MAX_RECORD_BYTES
-from dppfl.schemas.topics import LOGGED_TOPICS, Topic
+from dppfl.schemas.wire.topics import LOGGED_TOPICS, Topic
 
 pytest_plugins = ["broker_fixtures"]
 

@@ -19,12 +19,12 @@ from brokers import (
     values_in,
 )
 
-from dppfl.bus.kafka_topics import topic_prefix
-from dppfl.bus.mqtt_wire import Routes
-from dppfl.schemas.bus_settings import BusSettings
+from dppfl.bus.kafka.topics import topic_prefix
+from dppfl.bus.mqtt.wire import Routes
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.limits import CHUNK_BYTES
-from dppfl.schemas.topics import Topic
+from dppfl.schemas.settings.bus import BusSettings
+from dppfl.schemas.wire.topics import Topic
 
 pytest_plugins = ["broker_fixtures"]
 pytestmark = pytest.mark.broker

@@ -9,16 +9,16 @@ from blake3 import blake3
 from brokers import bridged, opened
 from deployments import init
 
-from dppfl.bus.vector_folder import VectorFolder
-from dppfl.protocol.chain import Chain
-from dppfl.protocol.vectors import write_whole
-from dppfl.runtime.agent_folder import AgentFolder
+from dppfl.protocol.contract.chain import Chain
+from dppfl.protocol.secure_sum.vectors import write_whole
 from dppfl.runtime.courier import Courier, is_chunk, records_for
+from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.runtime.reading import read_between
-from dppfl.schemas.bus_settings import BusSettings
-from dppfl.schemas.events import NewModel
 from dppfl.schemas.limits import CHUNK_BYTES
-from dppfl.schemas.topics import Topic
+from dppfl.schemas.settings.bus import BusSettings
+from dppfl.schemas.wire.events import NewModel
+from dppfl.schemas.wire.topics import Topic
+from dppfl.storage.vector_folder import VectorFolder
 
 pytest_plugins = ["broker_fixtures"]
 pytestmark = pytest.mark.broker

@@ -8,9 +8,9 @@ from brokers import LAUNCHERS, Broker, bridged, opened, values_in
 from deployments import cli, count_in, init, run_to_end
 from msgspec.structs import replace
 
-from dppfl.runtime.agent_folder import AgentFolder
+from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.topics import Topic
+from dppfl.schemas.wire.topics import Topic
 
 pytestmark = pytest.mark.broker
 
@@ -81,7 +81,7 @@ async def test_the_printed_acls_allow_a_run_and_no_more(root, guarded, federatio
 async def test_wrong_certificates_are_named(
     root, guarded, federation, stranger, program, monkeypatch
 ):
-    monkeypatch.setattr("dppfl.bus.mqtt_wire.CONNECT_TIMEOUT_S", 1)
+    monkeypatch.setattr("dppfl.bus.mqtt.wire.CONNECT_TIMEOUT_S", 1)
     url, own = guarded[program], settings_of(root / "client-0")
     distrusting = replace(own, ca_file=stranger.ca_file)
     await assert_refused(

@@ -4,14 +4,14 @@ import pytest
 from ledger_history import History
 from msgspec.structs import replace
 
-from dppfl.agents.intake import Intake
-from dppfl.protocol import round_rules
-from dppfl.protocol.statements import Verifier
+from dppfl.agents.node.intake import Intake
+from dppfl.protocol.contract import round_rules
+from dppfl.protocol.contract.statements import Verifier
 from dppfl.runtime.founding import split_into_cohorts
-from dppfl.schemas import decisions, events
-from dppfl.schemas.envelope import parse
 from dppfl.schemas.errors import RunError
-from dppfl.schemas.reasons import DropReason, Refusal, RefusedError
+from dppfl.schemas.wire import decisions, events
+from dppfl.schemas.wire.envelope import parse
+from dppfl.schemas.wire.reasons import DropReason, Refusal, RefusedError
 
 
 def history_after(*steps, clients=12):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dppfl.protocol.cohort_gate import SETBACK_IN_TOLERANCES, accepted_pools, contenders
 from dppfl.protocol.weighting import weights_by_samples
-from dppfl.schemas.decisions import Gate
+from dppfl.schemas.wire.decisions import Gate
 
 TOLERANCE = 0.01
 

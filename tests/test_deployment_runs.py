@@ -28,20 +28,20 @@ from deployments import (
 
 import dppfl
 from dppfl.bus.disk import read_records, topic_path
-from dppfl.bus.vector_folder import VectorFolder
-from dppfl.chaincode_adapter.embedded import EmbeddedLedger
-from dppfl.protocol.chain import Chain
-from dppfl.runtime.agent_folder import AgentFolder
-from dppfl.runtime.arbiter import ArbitratedLedger
+from dppfl.chaincode_adapter.replicated import ArbitratedLedger
+from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
+from dppfl.protocol.contract.chain import Chain
+from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.runtime.mirror import up_to_date
 from dppfl.runtime.reading import LedgerReader
-from dppfl.schemas.decisions import Amend
 from dppfl.schemas.errors import InputError, RunError
-from dppfl.schemas.reasons import RefusedError
-from dppfl.schemas.rules import Deadlines
-from dppfl.schemas.scenario import parse_scenario
-from dppfl.schemas.topics import Topic
-from dppfl.soak.processes import soak_processes
+from dppfl.schemas.settings.scenario import parse_scenario
+from dppfl.schemas.wire.decisions import Amend
+from dppfl.schemas.wire.reasons import RefusedError
+from dppfl.schemas.wire.rules import Deadlines
+from dppfl.schemas.wire.topics import Topic
+from dppfl.soak.processes.run import soak_processes
+from dppfl.storage.vector_folder import VectorFolder
 
 pytest_plugins = ["broker_fixtures"]
 pytestmark = pytest.mark.broker
@@ -169,7 +169,7 @@ async def test_clients_are_enrolled_and_revoked_during_a_run(kafka, tmp_path):
 async def test_an_ended_run_goes_on_in_any_order_even_without_its_state(
     kafka, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("dppfl.runtime.orders.RECORDING_WAIT_S", 0)
+    monkeypatch.setattr("dppfl.runtime.deployed.orders.RECORDING_WAIT_S", 0)
     root = init(tmp_path, kafka.url)
     await run_to_end(root)
     await run_to_end(root, ["client-0"])

@@ -8,13 +8,13 @@ import pytest
 from deployments import AGENTS, cli, init, run_agent, task_in
 
 import dppfl
-from dppfl.agents.jobs import Unmask
-from dppfl.protocol.chain import Chain
-from dppfl.runtime.agent_folder import AgentFolder, write_certificate
-from dppfl.runtime.enrolment import authority_in
+from dppfl.agents.jobs.vector_jobs import Unmask
+from dppfl.protocol.contract.chain import Chain
+from dppfl.runtime.deployed.agent_folder import AgentFolder, write_certificate
+from dppfl.runtime.deployed.enrolment import authority_in
 from dppfl.schemas.errors import InputError, RunError
-from dppfl.schemas.fabric_file import read_fabric_settings
-from dppfl.schemas.primitives import Role
+from dppfl.schemas.settings.fabric_file import read_fabric_settings
+from dppfl.schemas.wire.primitives import Role
 
 BUS = "kafka://127.0.0.1:9092"  # Nothing here connects to it.
 

@@ -5,11 +5,11 @@ import pytest
 from deployments import init
 from safetensors.numpy import save_file
 
-from dppfl.protocol.chain import Chain
-from dppfl.runtime.agent_folder import AgentFolder
-from dppfl.soak import process_pool
-from dppfl.soak.process_checks import ExpectedModel, audit_problems, memory_problems
-from dppfl.soak.process_task import PARAMETERS
+from dppfl.protocol.contract.chain import Chain
+from dppfl.runtime.deployed.agent_folder import AgentFolder
+from dppfl.soak.processes import pool as process_pool
+from dppfl.soak.processes.checks import ExpectedModel, audit_problems, memory_problems
+from dppfl.soak.processes.task import PARAMETERS
 
 
 @pytest.mark.parametrize(("leak_bytes", "problems"), [(0, 0), (400_000, 1)])

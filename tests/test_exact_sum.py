@@ -11,7 +11,7 @@ from core_tasks import Scripted, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dppfl.runtime.local_run import LocalRun
+from dppfl.runtime.local.run import LocalRun
 from dppfl.schemas.limits import CHUNK_BYTES
 
 Q, SCALE = 2**61 - 1, 2**30

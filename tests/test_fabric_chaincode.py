@@ -11,10 +11,10 @@ from ledger_history import STEPS, History
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from dppfl.chaincode_adapter.fabric_blocks import FabricHistory, add_block, read_history
-from dppfl.chaincode_adapter.fabric_gateway import FabricError, Gateway
-from dppfl.chaincode_adapter.fabric_ledger import FabricLedger
-from dppfl.schemas.reasons import Refusal, RefusedError
+from dppfl.chaincode_adapter.fabric.blocks import FabricHistory, add_block, read_history
+from dppfl.chaincode_adapter.fabric.gateway import FabricError, Gateway
+from dppfl.chaincode_adapter.fabric.ledger import FabricLedger
+from dppfl.schemas.wire.reasons import Refusal, RefusedError
 
 pytest_plugins = ["fabric_fixtures"]
 pytestmark = pytest.mark.fabric

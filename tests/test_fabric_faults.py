@@ -13,9 +13,9 @@ from ledger_history import STEPS, History
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from dppfl.chaincode_adapter.fabric_blocks import read_history
-from dppfl.chaincode_adapter.fabric_gateway import Gateway
-from dppfl.chaincode_adapter.fabric_ledger import FabricLedger
+from dppfl.chaincode_adapter.fabric.blocks import read_history
+from dppfl.chaincode_adapter.fabric.gateway import Gateway
+from dppfl.chaincode_adapter.fabric.ledger import FabricLedger
 from dppfl.chaincode_adapter.interface import LedgerUnavailableError
 
 pytest_plugins = ["fabric_fixtures"]

@@ -11,13 +11,13 @@ from cryptography.hazmat.primitives.asymmetric import ec, utils
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dppfl.chaincode_adapter import fabric_ranges
-from dppfl.chaincode_adapter.fabric_identity import FabricIdentity
-from dppfl.chaincode_adapter.fabric_ranges import plan_for
+from dppfl.chaincode_adapter.fabric import ranges as fabric_ranges
+from dppfl.chaincode_adapter.fabric.identity import FabricIdentity
+from dppfl.chaincode_adapter.fabric.ranges import plan_for
 from dppfl.cli import main
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.fabric_file import read_fabric_settings
-from dppfl.schemas.primitives import VectorRef, chunk_count
+from dppfl.schemas.settings.fabric_file import read_fabric_settings
+from dppfl.schemas.wire.primitives import VectorRef, chunk_count
 
 SETTINGS = '[fabric]\npeer = "peer:7051"\ntls_ca = "ca.crt"\norganisation = "A"\nmsp = "../msp"\n'
 

@@ -10,10 +10,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import dppfl
-from dppfl.chaincode_adapter.fabric_blocks import read_history
-from dppfl.chaincode_adapter.fabric_ledger import FabricLedger
-from dppfl.schemas import decisions
-from dppfl.schemas.envelope import parse
+from dppfl.chaincode_adapter.fabric.blocks import read_history
+from dppfl.chaincode_adapter.fabric.ledger import FabricLedger
+from dppfl.schemas.wire import decisions
+from dppfl.schemas.wire.envelope import parse
 
 pytest_plugins = ["broker_fixtures", "fabric_fixtures"]
 pytestmark = pytest.mark.fabric

@@ -5,8 +5,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dppfl.protocol.field import COMPACT, STANDARD, FieldSum, encoding_for
-from dppfl.schemas.rules import Rules
+from dppfl.protocol.secure_sum.field import COMPACT, STANDARD, FieldSum, encoding_for
+from dppfl.schemas.wire.rules import Rules
 
 FIELDS = pytest.mark.parametrize("field", [STANDARD, COMPACT], ids=["standard", "compact"])
 

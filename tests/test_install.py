@@ -12,10 +12,9 @@ ROOT = Path(__file__).parent.parent
 
 def test_the_demo_runs_from_a_wheel(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    links = {path.name for path in (ROOT / "dppfl").iterdir() if path.is_symlink()}
+    links = [path.name for path in (ROOT / "dppfl").iterdir() if path.is_symlink()]
     for folder in ("dppfl", *links):
-        skipped = links if folder == "dppfl" else ()
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns(*skipped))
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", site, source]
@@ -41,9 +40,8 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
 
 def test_only_training_loads_torch():
     script = (
-        "import sys, dppfl.api, dppfl.cli, pkgutil, importlib, dppfl.commands as commands\n"
-        "for module in pkgutil.iter_modules(commands.__path__):\n"
-        "    importlib.import_module(f'dppfl.commands.{module.name}')\n"
+        "import sys, dppfl.api, dppfl.cli\n"
+        "dppfl.cli.main(['--help'], standalone_mode=False)\n"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -15,8 +15,8 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 from torch_zoo import accuracy, mlp, points
 
-from dppfl.learning import torch_snapshot
-from dppfl.learning.torch_task import TorchTask
+from dppfl.learning.torch.state import snapshot as torch_snapshot
+from dppfl.learning.torch.task import TorchTask
 from dppfl.schemas.errors import InputError
 
 TorchTask = partial(TorchTask, device="cpu")

@@ -6,7 +6,7 @@ import pytest
 
 from dppfl.learning.load import load_task, prepare_task
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.task_settings import TaskSettings
+from dppfl.schemas.settings.task import TaskSettings
 
 SOURCE = """
 from __future__ import annotations
@@ -35,7 +35,7 @@ def broken():
 
 def torch_task():
     import torch
-    from dppfl.learning.torch_task import TorchTask
+    from dppfl.learning.torch.task import TorchTask
     def rows(client):
         return [(torch.zeros(2), 0)] * [5, 0][client]
     return TorchTask(lambda: torch.nn.Linear(2, 2), rows)

@@ -11,12 +11,12 @@ import pytest
 import torch
 from learning_support import average_rounds, context, same_weights
 
-from dppfl.learning import mnist_data
 from dppfl.learning.load import load_task
-from dppfl.learning.mnist_models import make_mlp
+from dppfl.learning.mnist import data as mnist_data
+from dppfl.learning.mnist.models import make_mlp
 from dppfl.learning.splits import dirichlet_split
 from dppfl.schemas.errors import InputError, RunError
-from dppfl.schemas.task_settings import TaskSettings
+from dppfl.schemas.settings.task import TaskSettings
 
 SAMPLE = mnist_data.read_sample()
 ARRAYS = dict(zip(mnist_data.SHA256, (each[:90] for each in vars(SAMPLE).values()), strict=True))

@@ -10,12 +10,12 @@ from scipy import stats
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from dppfl.learning import secure_noise
-from dppfl.learning.privacy_account import FILE_NAME, PrivacyAccount
-from dppfl.learning.torch_task import TorchTask
+from dppfl.learning.privacy import secure_noise
+from dppfl.learning.privacy.account import FILE_NAME, PrivacyAccount
+from dppfl.learning.torch.task import TorchTask
 from dppfl.schemas.errors import InputError, RunError
+from dppfl.schemas.settings.task import PrivacySettings
 from dppfl.schemas.task import BudgetSpentError
-from dppfl.schemas.task_settings import PrivacySettings
 
 BUDGET = {"epsilon": 3, "delta": 1e-5}
 unit_step = partial(torch.optim.SGD, lr=1)

@@ -25,10 +25,11 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from dppfl.learning import private_gradients, secure_noise
-from dppfl.learning.private_clipping import ClippedSum
-from dppfl.learning.torch_state import to_numpy, to_torch
-from dppfl.learning.torch_task import TorchTask
+from dppfl.learning.privacy import gradients as private_gradients
+from dppfl.learning.privacy import secure_noise
+from dppfl.learning.privacy.clipping import ClippedSum
+from dppfl.learning.torch.state.tensors import to_numpy, to_torch
+from dppfl.learning.torch.task import TorchTask
 from dppfl.schemas.errors import InputError
 
 CLIP, RECORDS = 0.7, 14

@@ -9,7 +9,7 @@ from learning_support import average_rounds, blobs, context, same_weights
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from dppfl.learning.torch_task import TorchTask
+from dppfl.learning.torch.task import TorchTask
 from dppfl.schemas.errors import InputError
 
 VALIDATION = blobs(99)

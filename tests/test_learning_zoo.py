@@ -6,7 +6,7 @@ from safetensors.torch import load_model
 from torch_zoo import ZOO, points
 
 import dppfl
-from dppfl.learning.torch_batches import move
+from dppfl.learning.torch.data.batches import move
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 pytestmark = pytest.mark.filterwarnings("ignore")  # Deprecations of what people still use.

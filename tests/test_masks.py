@@ -4,9 +4,9 @@ import os
 import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from dppfl.protocol import shares
-from dppfl.protocol.masks import BadEscrowError, Committee, MaskScope
-from dppfl.schemas.reasons import DropReason
+from dppfl.protocol.secure_sum import shares
+from dppfl.protocol.secure_sum.masks import BadEscrowError, Committee, MaskScope
+from dppfl.schemas.wire.reasons import DropReason
 
 SIZES = [(members, threshold) for members in range(2, 10) for threshold in range(2, members + 1)]
 

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from dppfl.agents.base import Now, Submit
 from dppfl.agents.committer import Committer
 from dppfl.bus.disk import DiskBus, read_records, topic_path
-from dppfl.runtime import orders
+from dppfl.runtime.deployed import orders
 from dppfl.runtime.reading import LedgerReader
-from dppfl.schemas.decisions import Skip
-from dppfl.schemas.envelope import parse
-from dppfl.schemas.primitives import OPERATOR
-from dppfl.schemas.reasons import Ending, RefusedError, SkipReason
-from dppfl.schemas.topics import Topic
+from dppfl.schemas.wire.decisions import Skip
+from dppfl.schemas.wire.envelope import parse
+from dppfl.schemas.wire.primitives import OPERATOR
+from dppfl.schemas.wire.reasons import Ending, RefusedError, SkipReason
+from dppfl.schemas.wire.topics import Topic
 
 
 class Run(History):

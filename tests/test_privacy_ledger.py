@@ -9,11 +9,11 @@ from core_tasks import adding, run
 from soak_support import Drill
 
 import dppfl
-from dppfl.learning.privacy_account import FILE_NAME, PrivacyAccount
-from dppfl.schemas.events import Announcement
-from dppfl.schemas.reasons import RefusedError
+from dppfl.learning.privacy.account import FILE_NAME, PrivacyAccount
+from dppfl.schemas.settings.task import PrivacySettings
 from dppfl.schemas.task import BudgetSpentError, PrivacyRecord
-from dppfl.schemas.task_settings import PrivacySettings
+from dppfl.schemas.wire.events import Announcement
+from dppfl.schemas.wire.reasons import RefusedError
 
 BUDGET = PrivacySettings(epsilon=2, delta=1e-5)
 

@@ -14,10 +14,10 @@ from audit_support import cli, cli_json
 from deployments import AGENTS, count_in, run_to_end, task_in
 
 import dppfl
-from dppfl.bus.model_file import load_weights
-from dppfl.learning.privacy_account import PrivacyAccount
+from dppfl.learning.privacy.account import PrivacyAccount
+from dppfl.schemas.settings.task import PrivacySettings
 from dppfl.schemas.task import BudgetSpentError
-from dppfl.schemas.task_settings import PrivacySettings
+from dppfl.storage.model_file import load_weights
 
 pytest_plugins = ["broker_fixtures", "released_code"]
 

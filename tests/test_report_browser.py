@@ -11,8 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 from report_support import PATIENT, Named, Troubled, history_of, patient_run, stopped_run
 from table_fixtures import clinic, save
 
-from dppfl.audit import report
 from dppfl.audit.verdict import Finding
+from dppfl.report import page as report
 
 pytestmark = pytest.mark.browser
 

@@ -13,12 +13,12 @@ import pytest
 from audit_support import Drift, Held, Run, cli, cli_json
 from report_support import Named, page_of, patient_run
 
-from dppfl.agents.jobs import Unmask
+from dppfl.agents.jobs.vector_jobs import Unmask
 from dppfl.bus.disk import frame
-from dppfl.bus.model_file import load_weights
-from dppfl.schemas import decisions, events
 from dppfl.schemas.errors import RunError
-from dppfl.schemas.topics import Topic
+from dppfl.schemas.wire import decisions, events
+from dppfl.schemas.wire.topics import Topic
+from dppfl.storage.model_file import load_weights
 
 
 class Spending(Drift):

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from report_support import Poisoned, Troubled, page_of, patient_run, stopped_run
 
-from dppfl.audit import report_charts
-from dppfl.audit.report_words import KINDS, REASONS
-from dppfl.schemas import decisions
+from dppfl.report import charts as report_charts
+from dppfl.report.words import KINDS, REASONS
 from dppfl.schemas.limits import NAME_PATTERN
-from dppfl.schemas.primitives import OPERATOR
-from dppfl.schemas.reasons import DropReason
-from dppfl.schemas.topics import Topic
+from dppfl.schemas.wire import decisions
+from dppfl.schemas.wire.primitives import OPERATOR
+from dppfl.schemas.wire.reasons import DropReason
+from dppfl.schemas.wire.topics import Topic
 
 
 @pytest.fixture(scope="module")

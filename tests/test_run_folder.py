@@ -15,9 +15,9 @@ from core_tasks import adding, run
 from safetensors.numpy import load_file
 
 import dppfl
-from dppfl.bus.run_folder import unfinished_path, write_atomically
-from dppfl.runtime import local_run
+from dppfl.runtime.local import run as local_run
 from dppfl.runtime.mirror import up_to_date
+from dppfl.storage.run_folder import unfinished_path, write_atomically
 
 TASK = """
 import numpy as np

@@ -11,9 +11,9 @@ from core_tasks import adding, run
 from safetensors.numpy import load_file
 
 import dppfl
-from dppfl.agents.jobs import Unmask
-from dppfl.runtime.orders import give_order
-from dppfl.schemas.decisions import Revoke
+from dppfl.agents.jobs.vector_jobs import Unmask
+from dppfl.runtime.deployed.orders import give_order
+from dppfl.schemas.wire.decisions import Revoke
 
 
 class Stepping:

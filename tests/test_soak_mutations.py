@@ -8,23 +8,26 @@ import msgspec
 import pytest
 from soak_support import CI_SEEDS
 
-from dppfl.agents import client, intake
+from dppfl.agents import client
 from dppfl.agents.base import Note, Remember
 from dppfl.agents.client import Client
 from dppfl.agents.committer import Committer
 from dppfl.agents.coordinator import Coordinator
 from dppfl.agents.member import Member
-from dppfl.protocol import closing_rules, contract, masks, round_rules, shares, statements
-from dppfl.protocol.state import Stage, Standing, written
-from dppfl.protocol.statements import Verifier
-from dppfl.schemas import envelope
-from dppfl.schemas.decisions import Retime, Seal, Stop
-from dppfl.schemas.envelope import Event, pack
-from dppfl.schemas.reasons import Refusal, RefusedError, require
-from dppfl.schemas.topics import Topic
-from dppfl.soak import invariants as broken
-from dppfl.soak.host import Host
-from dppfl.soak.simulation import simulate
+from dppfl.agents.node import intake
+from dppfl.protocol.contract import apply as contract
+from dppfl.protocol.contract import closing_rules, round_rules, statements
+from dppfl.protocol.contract.state import Stage, Standing, written
+from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.secure_sum import masks, shares
+from dppfl.schemas.wire import envelope
+from dppfl.schemas.wire.decisions import Retime, Seal, Stop
+from dppfl.schemas.wire.envelope import Event, pack
+from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
+from dppfl.schemas.wire.topics import Topic
+from dppfl.soak.invariants import names as broken
+from dppfl.soak.simulator.host import Host
+from dppfl.soak.simulator.simulation import simulate
 from dppfl.soak.worlds import draw_scenario
 
 MUTATIONS = {}

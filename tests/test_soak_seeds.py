@@ -7,11 +7,11 @@ import sys
 import pytest
 from soak_support import CI_SEEDS, Drill
 
-from dppfl.schemas.scenario import parse_scenario
+from dppfl.schemas.settings.scenario import parse_scenario
 from dppfl.soak.batch import simulate_many
-from dppfl.soak.rank import learnable
+from dppfl.soak.invariants.rank import learnable
 from dppfl.soak.report import Report
-from dppfl.soak.simulation import simulate
+from dppfl.soak.simulator.simulation import simulate
 from dppfl.soak.worlds import draw_scenario
 
 

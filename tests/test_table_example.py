@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from table_fixtures import clinic, load, plain_average, save
 
 from dppfl.cli import main
-from dppfl.learning.table_predict import load_model
+from dppfl.learning.table.predict import load_model
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "medical_table.py"
 

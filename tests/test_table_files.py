@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from table_fixtures import clinic, load, save
 
-from dppfl.learning import table_file
-from dppfl.learning.table_cells import days, numbers
+from dppfl.learning.table.reading import file as table_file
+from dppfl.learning.table.reading.cells import days, numbers
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.table_settings import TableSettings
+from dppfl.schemas.settings.table import TableSettings
 
 FRAME = clinic(rows=700)  # Longer than the sample from which the layout is read.
 TEXT = FRAME.to_csv(index=False)

@@ -10,8 +10,8 @@ from safetensors.numpy import save_file
 from sklearn.metrics import r2_score
 from table_fixtures import clinic, load, plain_average, save
 
-from dppfl.commands.predict import command
-from dppfl.learning import table_file
+from dppfl.cli.runs.predict import command
+from dppfl.learning.table.reading import file as table_file
 from dppfl.schemas.errors import InputError
 
 

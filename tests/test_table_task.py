@@ -9,8 +9,8 @@ import pytest
 import structlog
 from table_fixtures import clinic, load, plain_average, save
 
-from dppfl.learning import table_model
-from dppfl.learning.table_schema import Classes
+from dppfl.learning.table import model as table_model
+from dppfl.learning.table.schema import Classes
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import Context
 
@@ -234,6 +234,6 @@ def test_settings_that_do_not_fit_the_federation(common, metadata):
 
 
 def test_tables_do_not_import_torch():
-    modules = "dppfl.learning.load, dppfl.learning.table_task, dppfl.learning.table_predict"
+    modules = "dppfl.learning.load, dppfl.learning.table.task, dppfl.learning.table.predict"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -123,7 +123,7 @@ def test_a_neighbour_comes_before_a_library_that_is_not_in_use(tmp_path):
 SERVICE = """
 import asyncio, concurrent.futures, multiprocessing, pathlib, time
 import joblib
-from dppfl.commands._deployment import serve
+from dppfl.cli.deployment._shared import serve
 
 def train():
     forking = multiprocessing.get_context("fork")

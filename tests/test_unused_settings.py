@@ -11,9 +11,9 @@ from deployments import cli, init, task_in
 from released_code import release  # noqa: F401
 
 import dppfl
-from dppfl.bus.bridge import Bridge
+from dppfl.bus.mqtt.bridge import Bridge
 from dppfl.cli import main
-from dppfl.runtime.deployed import DeployedAgent
+from dppfl.runtime.deployed.agent import DeployedAgent
 from dppfl.schemas.errors import InputError
 
 BUS, MQTT = "kafka://127.0.0.1:9092", "mqtt://127.0.0.1:1883"  # Nothing here connects to them.
@@ -131,7 +131,7 @@ def start(monkeypatch):
 
     monkeypatch.setattr(DeployedAgent, "run", note)
     monkeypatch.setattr(Bridge, "run", note)
-    monkeypatch.setattr("dppfl.commands._deployment.serve", serve)
+    monkeypatch.setattr("dppfl.cli.deployment._shared.serve", serve)
     return command
 
 

@@ -1,0 +1,1 @@
+"""Work too slow for an agent's step, which a driver runs."""

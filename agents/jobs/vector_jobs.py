@@ -1,0 +1,138 @@
+"""The agents' vector work, which a driver runs off the event loop."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from dppfl.agents.base import Job, Workspace
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.model import Model
+from dppfl.protocol.secure_sum.aggregation import NonzeroCheckError, Pool, aggregate
+from dppfl.protocol.secure_sum.masks import write_mask_sum
+from dppfl.protocol.secure_sum.update import write_upload
+from dppfl.protocol.secure_sum.vectors import (
+    CorruptVectorError,
+    VectorError,
+    VectorWriter,
+    write_whole,
+)
+from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.events import MaskSum, Upload
+from dppfl.schemas.wire.primitives import VectorRef
+
+
+@dataclass(frozen=True, repr=False)
+class MaskUpdate(Job):
+    client: str
+    local: Model
+    added: tuple[bytes, ...]
+    subtracted: tuple[bytes, ...]
+
+    def run(self, workspace: Workspace) -> VectorRef:
+        state = self.state
+        return write_upload(
+            workspace.vectors.create(state.round.number, self.client, state.vector_bytes),
+            local=self.local,
+            base=workspace.model(state),
+            encoding=state.encoding,
+            weight=state.round.entrants[self.client].weight,
+            added=self.added,
+            subtracted=self.subtracted,
+            each=workspace.each,
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class CheckVector(Job):
+    """Whether the vector that an event brings matches its digests and lies in the field."""
+
+    event: Event[Upload] | Event[MaskSum]
+
+    def needs(self) -> tuple[VectorRef, ...]:
+        return (self.event.payload.vector,)
+
+    def run(self, workspace: Workspace) -> bool:
+        vector, field = self.event.payload.vector, self.state.encoding.field
+
+        def check_chunk(index: int) -> None:
+            if not field.holds(workspace.vectors.read(vector, index).view(field.word)):
+                raise CorruptVectorError(vector)
+
+        try:
+            workspace.each(check_chunk, vector.chunks)
+        except VectorError:
+            return False
+        return True
+
+
+@dataclass(frozen=True, repr=False)
+class AwaitVector(Job):
+    """Ends as soon as an upload has arrived: from then on, its sender's silence does not matter."""
+
+    instant = True
+
+    event: Event[Upload]
+
+    def needs(self) -> tuple[VectorRef, ...]:
+        return (self.event.payload.vector,)
+
+    def run(self, workspace: Workspace) -> None:
+        return
+
+
+@dataclass(frozen=True, repr=False)
+class SumMasks(Job):
+    member: str
+    pool: int
+    holder_set: int
+    publish: bool
+    seeds: tuple[bytes, ...]
+
+    def run(self, workspace: Workspace) -> VectorRef:
+        state = self.state
+        create = workspace.vectors.create if self.publish else VectorWriter
+        writer = create(state.round.number, self.member, state.vector_bytes)
+        field = state.encoding.field
+        return write_mask_sum(writer, state.layout, field, self.seeds, workspace.each)
+
+
+@dataclass(frozen=True, repr=False)
+class Unmasked:
+    sums: tuple[VectorRef, ...]
+    model: Model
+    model_ref: VectorRef
+    moments_ref: VectorRef | None
+
+
+def vectors_for(state: State, pools: tuple[Pool, ...]) -> tuple[VectorRef, ...]:
+    return (*state.standing.carried, *(ref for pool in pools for ref in pool.vectors))
+
+
+@dataclass(frozen=True, repr=False)
+class Unmask(Job):
+    committer: str
+    pools: tuple[Pool, ...]
+    accepted: tuple[bool, ...]
+
+    def needs(self) -> tuple[VectorRef, ...]:
+        return vectors_for(self.state, self.pools)
+
+    def run(self, workspace: Workspace) -> Unmasked | None:
+        """None if the zero coordinates are wrong."""
+        state, store, each = self.state, workspace.vectors, workspace.each
+        base = workspace.model(state)
+        try:
+            result = aggregate(
+                state, self.pools, self.accepted, base, store, owner=self.committer, each=each
+            )
+        except NonzeroCheckError:
+            return None
+
+        def stored(data: NDArray[Any]) -> VectorRef:
+            writer = store.create(state.round.number, self.committer, data.nbytes)
+            return write_whole(writer, data, each)
+
+        model_ref = stored(result.model.data)
+        moments_ref = None if result.moments is None else stored(result.moments)
+        return Unmasked(result.sums, result.model, model_ref, moments_ref)

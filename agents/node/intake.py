@@ -1,0 +1,153 @@
+"""The door to a process's agents: follows the ledger, and lets in only sound, current events."""
+
+from collections import Counter
+from typing import Any
+
+from dppfl.protocol.contract import statements
+from dppfl.protocol.contract.chain import NO_HEAD, Chain, link
+from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.secure_sum.aggregation import moments_bytes
+from dppfl.schemas.errors import RunError
+from dppfl.schemas.wire import decisions, events
+from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.primitives import Role
+from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
+from dppfl.schemas.wire.topics import Topic
+
+# The events that one sender may add to one round. Heartbeats are not kept, and do not count.
+CLIENT_EVENTS_PER_ROUND = 64
+OTHER_EVENTS_PER_ROUND = 100_000
+
+Admitted = list[Chain | Event[Any]]
+
+
+class ForkError(RunError):
+    """The committer signed two histories."""
+
+
+class Intake:
+    def __init__(self, chain: Chain, verifier: Verifier) -> None:
+        self.chain = chain
+        self.refused: Counter[Refusal] = Counter()
+        self._verifier = verifier
+        self._seen: dict[int, set[bytes]] = {}
+        self._sent: dict[int, Counter[str]] = {}
+        self._next_round: list[Event[Any]] = []
+
+    def screen(self, topic: Topic, raw: bytes) -> Event[Any] | None:
+        """The event in a record, if it is authentic and could still matter. Repeats pass."""
+        try:
+            event = self._verifier.parse(raw)
+            require(event.payload.topic is topic, Refusal.WRONG_TOPIC)
+            require(event.federation == self.chain.state.charter.federation, Refusal.FOREIGN)
+            require(not self.is_stale(event), Refusal.STALE)
+            timeless = isinstance(event.payload, _TIMELESS)
+            require(timeless or event.round <= self.chain.state.round.number + 1, Refusal.EARLY)
+            # Only what a decision may carry is worth remembering.
+            carried = not isinstance(event.payload, (events.Heartbeat, events.Ready, *_TIMELESS))
+            self._require_allowance(event)
+            self._require_fitting_vector(event)  # First, or such events would be remembered.
+            self._verifier.authenticate(self.chain.state, event, remember=carried)
+        except RefusedError as refusal:
+            self.refused[refusal.reason] += 1
+            return None
+        return event
+
+    def is_stale(self, event: Event[Any]) -> bool:
+        state, payload = self.chain.state, event.payload
+        if isinstance(payload, events.Entry):
+            return payload.height < self.chain.height - 1
+        if isinstance(payload, decisions.Order):
+            return payload.sequence <= state.standing.orders
+        if isinstance(payload, events.NewModel | events.NewMoments):
+            return event.round < state.round.number and payload.vector not in state.standing.kept
+        return event.round < state.round.number
+
+    def admit(self, event: Event[Any]) -> Admitted:
+        """The inputs that a screened event gives the agents, in order."""
+        try:
+            return self._admit(event)
+        except RefusedError as refusal:
+            self.refused[refusal.reason] += 1
+            return []
+
+    def follow(self, decision: bytes) -> Admitted:
+        """Extend the chain by its next decision, and release the events that waited for it."""
+        before = self.chain.state.round.number
+        try:
+            self.chain = self.chain.extended(decision, self._verifier)
+        except RefusedError as refusal:
+            height = self.chain.height
+            raise RunError(f"the ledger's entry {height} breaks the contract: {refusal}") from None
+        admitted: Admitted = [self.chain]
+        if self.chain.state.round.number != before:
+            self._verifier.forget_before(before + 1)
+            self._seen.pop(before, None)
+            self._sent.pop(before, None)
+            waiting, self._next_round = self._next_round, []
+            for event in waiting:
+                try:
+                    admitted.append(self._current(event))
+                except RefusedError as refusal:
+                    self.refused[refusal.reason] += 1
+        return admitted
+
+    def _admit(self, event: Event[Any]) -> Admitted:
+        payload = event.payload
+        if isinstance(payload, events.Entry):
+            return self._take_entry(payload)
+        if isinstance(payload, _TIMELESS):
+            return [event]
+        is_current = event.round == self.chain.state.round.number
+        if isinstance(payload, events.Heartbeat):
+            return [event] if is_current else []
+        seen = self._seen.setdefault(event.round, set())
+        require(event.digest not in seen, Refusal.DUPLICATE)
+        seen.add(event.digest)
+        self._sent.setdefault(event.round, Counter())[event.sender] += 1
+        if is_current:
+            return [self._current(event)]
+        self._next_round.append(event)
+        return []
+
+    def _current(self, event: Event[Any]) -> Event[Any]:
+        """The checks that need the state of the event's own round."""
+        state = self.chain.state
+        if isinstance(event.payload, events.MemberKey):
+            statements.check_member_key(event)
+        elif isinstance(event.payload, events.Ready):
+            statements.check_announcement(state, self._verifier.announcement_in(state, event))
+        return event
+
+    def _take_entry(self, entry: events.Entry) -> Admitted:
+        chain = self.chain
+        require(entry.height <= chain.height, Refusal.BROKEN_CHAIN)
+        if entry.height == chain.height and entry.previous == chain.head:
+            return self.follow(entry.decision)
+        previous = entry.previous if entry.height else NO_HEAD
+        if link(previous, entry.height, entry.decision) != chain.head:
+            raise ForkError(
+                f"the committer has signed two different ledgers at entry {entry.height}"
+            )
+        raise RefusedError(Refusal.DUPLICATE)
+
+    def _require_allowance(self, event: Event[Any]) -> None:
+        party = self.chain.state.roster.parties.get(event.sender)
+        is_client = party is not None and party.role is Role.CLIENT
+        allowance = CLIENT_EVENTS_PER_ROUND if is_client else OTHER_EVENTS_PER_ROUND
+        sent = self._sent.get(event.round)
+        require(sent is None or sent[event.sender] < allowance, Refusal.FLOOD)
+
+    def _require_fitting_vector(self, event: Event[Any]) -> None:
+        state = self.chain.state
+        match event.payload:
+            case events.Upload(vector=vector) | events.MaskSum(vector=vector):
+                statements.check_vector(event, vector, state.vector_bytes)
+            case events.NewModel(vector):
+                statements.check_vector(event, vector, state.layout.model_bytes)
+            case events.NewMoments(vector):
+                statements.check_vector(event, vector, moments_bytes(state))
+
+
+# These hold whichever round a reader's view has reached.
+_TIMELESS = (events.Entry, events.NewModel, events.NewMoments, decisions.Order)

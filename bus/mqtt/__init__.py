@@ -1,0 +1,1 @@
+"""The bus over MQTT, and the bridge to Kafka."""

@@ -1,0 +1,37 @@
+"""The note that `dppfl prune` leaves, so that later audits can tell pruned from lost."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from dppfl.schemas.errors import InputError
+from dppfl.schemas.wire.primitives import Count, Frozen
+from dppfl.storage.run_folder import RunFolder, write_atomically
+
+_MOST_BYTES = 1024
+
+
+class _Mark(Frozen, frozen=True):
+    format: Literal[1]
+    through_round: Count
+
+
+def mark_path(folder: RunFolder) -> Path:
+    return folder.log / "pruned.json"
+
+
+def pruned_through(folder: RunFolder) -> int:
+    """The last round whose vectors were pruned, or −1."""
+    path = mark_path(folder)
+    if not path.is_file():
+        return -1
+    try:
+        with path.open("rb") as file:
+            return msgspec.json.decode(file.read(_MOST_BYTES), type=_Mark).through_round
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not a pruning mark of format 1: {error}") from None
+
+
+def mark_pruned(folder: RunFolder, through_round: int) -> None:
+    write_atomically(mark_path(folder), msgspec.json.encode(_Mark(1, through_round)) + b"\n")

@@ -1,0 +1,1 @@
+"""From a log's records and vectors to a verdict."""

@@ -1,0 +1,56 @@
+"""Names the parties that a round shows to have tampered. The protocol left their work out."""
+
+from typing import Any
+
+from dppfl.audit.round_report import RoundReport
+from dppfl.audit.verdict import RoundSet, Verdict
+from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.events import Upload
+from dppfl.schemas.wire.reasons import DropReason, Refusal
+
+# Reasons that a check found, as opposed to absence or the client's own report.
+_FOUND_BY_A_CHECK = frozenset(
+    {
+        DropReason.BAD_ENVELOPE,
+        DropReason.BAD_COMMITMENT,
+        DropReason.TOO_MANY_ANNOUNCEMENTS,
+        DropReason.BAD_UPLOAD,
+    }
+)
+# Finding a forger costs a signature check for each party, and anyone can send forgeries.
+FORGERIES_TRACED_A_ROUND = 8
+
+
+class Detective:
+    def __init__(self, verdict: Verdict) -> None:
+        self._verdict = verdict
+        self._traced = 0
+
+    def examine_round(self, report: RoundReport) -> None:
+        self._traced = 0
+        for client, reason in (report.record or report.round).dropped.items():
+            if reason in _FOUND_BY_A_CHECK:
+                self._verdict.blame(client, reason, report.number)
+            elif reason is DropReason.COHORT_REJECTED:  # It accuses no one client.
+                self._verdict.gated_out.setdefault(client, RoundSet()).add(report.number)
+
+    def examine_unnamed(self, event: Event[Any], report: RoundReport) -> None:
+        """An honest client uploads only a vector of this round, for its grouped announcement."""
+        upload, entrant = event.payload, report.round.entrants.get(event.sender)
+        if not isinstance(upload, Upload):
+            return
+        if (upload.vector.round, upload.vector.owner) != (event.round, event.sender) or (
+            entrant and entrant.announcement != upload.announcement
+        ):
+            self._verdict.blame(event.sender, "replayed_upload", report.number)
+
+    def examine_refused(self, event: Event[Any], reason: Refusal, report: RoundReport) -> None:
+        """The claimed sender of a forgery is its victim. Only a signature can name a culprit."""
+        if reason is Refusal.WRONG_ROLE:
+            self._verdict.blame(event.sender, reason, report.number)
+        elif reason is Refusal.FORGED and self._traced < FORGERIES_TRACED_A_ROUND:
+            self._traced += 1
+            for name, party in report.state.roster.parties.items():
+                if event.is_signed_by(party.public_key):
+                    self._verdict.blame(name, "forged_sender", report.number)
+                    return

@@ -1,0 +1,294 @@
+"""The audit's core: from a log's records and vectors, whatever holds them, to a verdict.
+
+The ledger topic gives the order. Its decisions go through the contract one by one, and as each
+round closes, that round's events and vectors are held against what its decisions name. So the
+other topics may come in any order, and one round is in memory at a time.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from dppfl.audit.caveats import add_caveats
+from dppfl.audit.replay.event_index import LEDGER_SHELF, ORDER_SHELF, EventIndex, Records
+from dppfl.audit.replay.ledger_walk import LedgerWalk, Step, kind_of
+from dppfl.audit.replay.misbehaviour import Detective
+from dppfl.audit.replay.named_events import Sweep, describe, named_by
+from dppfl.audit.replay.recompute import Recomputer, about_vector
+from dppfl.audit.round_report import Moment, RoundReport
+from dppfl.audit.trust import Trust, Witness
+from dppfl.audit.verdict import FailedAuditError, Finding, Verdict
+from dppfl.protocol.contract import closing_rules
+from dppfl.protocol.contract.chain import Chain
+from dppfl.protocol.contract.state import Round, Stage, State
+from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.secure_sum.vectors import ForEach, VectorError, VectorSource, in_order
+from dppfl.schemas.wire.decisions import Commit, Order
+from dppfl.schemas.wire.envelope import parse
+from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.reasons import HaltReason, Refusal
+from dppfl.schemas.wire.topics import Topic
+
+OnRound = Callable[[RoundReport], None]
+
+
+def replay(
+    records: Records,
+    vectors: VectorSource | None,
+    *,
+    trust: Trust | None = None,
+    on_round: OnRound | None = None,
+) -> Verdict:
+    """Audit a log. Without `vectors` no model is recomputed, so it cannot pass."""
+    return Replay(vectors=vectors, trust=trust or Trust(), on_round=on_round).run(records)
+
+
+def standing_words(state: State) -> str:
+    now, standing = state.round, state.standing
+    if standing.ending:
+        return standing.ending.words
+    stage = f"halted ({now.halt.words})" if now.halt else _STAGE_WORDS[now.stage]
+    return f"round {now.number} is {stage}"
+
+
+_STAGE_WORDS = {
+    Stage.OPENING: "not open yet",
+    Stage.READY: "in training and escrow",
+    Stage.UPLOAD: "taking uploads",
+    Stage.SEALED: "sealed, and waits for its mask sums",
+}
+
+
+@dataclass(kw_only=True, eq=False)
+class Replay:
+    vectors: VectorSource | None
+    trust: Trust = field(default_factory=Trust)
+    on_round: OnRound | None = None  # Gets the genesis as round 0, and an open round last.
+    each: ForEach = in_order
+    pruned_through: int = -1  # Up to this round, the log's keeper says that vectors were pruned.
+    # Called once the records are read, so that a live run's other ledger is never the older.
+    summon: Callable[[State], Sequence[Witness]] = lambda genesis: ()
+    seems_cut: Callable[[State], bool] = lambda last: False  # Asked last, of a ledger with no end.
+    in_memory: bool = False  # For a full disk: no temporary file, and memory grows with the log.
+    verdict: Verdict = field(default_factory=Verdict)
+
+    def run(self, records: Records) -> Verdict:
+        verdict, self._verifier = self.verdict, Verifier()
+        self._recomputer = Recomputer(self.vectors, self.each) if self.vectors else None
+        self._detective = Detective(verdict)
+        self._witnesses: Sequence[Witness] = ()
+        self._checked: Chain | None = None  # Up to the end of the last round that held.
+        verdict.reads_vectors = self.vectors is not None
+        with contextlib.closing(EventIndex(in_memory=self.in_memory)) as self._index:
+            self._index.fill(records, verdict.events)
+            self._orders = self._new_sweep()
+            walk = LedgerWalk(verdict.events, self._verifier, self.trust.fingerprint)
+            try:
+                for step in walk.steps(self._index.shelf(LEDGER_SHELF)):
+                    self._take(step)
+                self._finish(walk.junk)
+            except FailedAuditError as error:
+                self._stop(error.finding)
+            except VectorError as error:
+                self._stop(about_vector(error.ref, Refusal.BAD_VECTOR, str(error)))
+        add_caveats(verdict, self.trust)
+        return verdict
+
+    def _stop(self, finding: Finding) -> None:
+        verdict = self.verdict
+        verdict.fail(finding)
+        verdict.stopped, verdict.chain = True, self._checked
+        verdict.checkpoint = verdict.unfinished = None
+        verdict.checked.clear()  # Fabric's blocks, for one, tell of later rounds too.
+
+    def _new_sweep(self) -> Sweep:
+        return Sweep(self._index, self.verdict.events, self._verifier, self._detective)
+
+    def _begin_round(self, number: int, step: Step) -> None:
+        state = step.chain.state
+        self._report = RoundReport(number, step.entry.sent_ms, state, Round(number=number))
+        self._sweep = self._new_sweep()
+        self._vectors_named: dict[VectorRef, int] = {}  # With the height that names each.
+        self._unconfirmed: list[Finding] = []
+
+    def _take(self, step: Step) -> None:
+        before, state, decision = step.before, step.chain.state, step.decision
+        height = step.entry.payload.height
+        if before is None:
+            self._witnesses = self.summon(state)
+            self._begin_round(0, step)
+        self.trust.check(step)
+        for witness in self._witnesses:
+            if objection := witness.objection(step):
+                raise FailedAuditError(step.finding("ledgers_disagree", objection))
+
+        report, is_order = self._report, isinstance(decision.payload, Order)
+        (self._orders if is_order else self._sweep).wanted.update(named_by(step, self._verifier))
+        heading = (step.entry.sent_ms, decision.sender, kind_of(decision), decision.wave)
+        report.timeline.append(Moment(*heading, "recorded", describe(decision.payload)))
+        report.event_bytes[Topic.LEDGER] += len(step.entry.raw)
+        report.bytes_by_sender[step.entry.sender] += len(step.entry.raw)
+        report.state, report.head = state, step.chain.head
+        if before is None:
+            self._vectors_named[state.standing.model] = height
+        elif before.standing.ending:  # The time for which a run lay finished is no phase.
+            report.began_ms = step.entry.sent_ms
+        for upload in state.round.uploads.values():
+            self._vectors_named.setdefault(upload, height)
+
+        if before and before.round.number == state.round.number:
+            report.round = state.round
+        else:
+            report.record = state.record
+            summed = self._check_commit(step, before) if before else set()
+            self._close_round(summed)
+            self._checked = step.chain
+            self._begin_round(state.round.number, step)
+        self.verdict.chain, self.verdict.checkpoint = step.chain, step.entry.raw
+
+    def _check_commit(self, step: Step, state: State) -> set[VectorRef]:
+        """Recompute the round if it committed. Returns the vectors that this has read."""
+        commit, number = step.decision.payload, state.round.number
+        if not isinstance(commit, Commit):
+            return set()
+        self._report.gate, self._report.pools = commit.gate, state.pools
+        mask_sums = closing_rules.mask_sums_in(state, self._verifier, commit.mask_sums)
+        for (pool, holder_set), said in closing_rules.by_piece(mask_sums).items():
+            if len({mask_sum.sender for mask_sum in said}) < 2:
+                detail = f"no second holder confirmed holder set {holder_set} of pool {pool}"
+                finding = Finding("unconfirmed_sum", detail, number, "MaskSum", said[0].sender)
+                self._unconfirmed.append(finding)
+        pools = closing_rules.pools_of(state, mask_sums)
+        summed = [ref for pool in pools for ref in pool.vectors]
+        for ref in filter(None, (*summed, commit.model, commit.moments)):
+            self._vectors_named.setdefault(ref, step.entry.payload.height)
+
+        if not (self.vectors and self._recomputer):
+            self._report.model_check = "unread"
+            return set()
+        lost = [ref for ref in (*summed, *state.standing.carried) if not self.vectors.has(ref)]
+        if not lost:
+            self._recomputer.check_commit(step, state, pools)
+            self._report.model_check = "recomputed"
+            return set(summed)
+        if number > self.pruned_through:
+            self._report.model_check = "missing"
+            for ref in lost:
+                if ref.round <= self.pruned_through:  # Pruning keeps what the next round needs.
+                    self._lack_vector(ref, step.entry.payload.height)
+            return set()
+        self._report.model_check = "digests"
+        if self.trust.doubts_pruning and not self.trust.covers(step.chain.height - 1):
+            detail = "its vectors were pruned, and no checkpoint of yours covers it"
+            self._lack(step.entry.payload.height, Finding("pruned", detail, number))
+        return set()
+
+    def _close_round(self, summed: set[VectorRef]) -> None:
+        report, verdict = self._report, self.verdict
+        self._sweep.read(self._index.shelf(report.number), report.state, report)
+        # A damaged file was read up to the damage. What follows is unread, and not missing.
+        damage = verdict.failure
+        if damage and (self._sweep.wanted or damage.round == report.number):
+            raise FailedAuditError(damage)
+        for height, gap in self._sweep.gaps(report.number):
+            self._lack(height, gap)
+            report.missing_events += 1
+        report.timeline.sort(key=lambda moment: moment.sent_ms)
+        report.vectors = list(self._vectors_named)
+        if self.vectors and self._recomputer:
+            for ref, height in self._vectors_named.items():
+                if ref in summed:
+                    continue
+                if self.vectors.has(ref):
+                    self._recomputer.read_through([ref])
+                elif ref.round > self.pruned_through:
+                    self._lack_vector(ref, height)
+
+        if self.on_round:  # It may fail the round too.
+            self.on_round(report)
+        self._credit(report)
+
+    def _credit(self, report: RoundReport) -> None:
+        """Only a round that has passed every check enters the verdict."""
+        verdict = self.verdict
+        kinds = {
+            "recomputed": verdict.recomputed,
+            "digests": verdict.digests_only,
+            "missing": verdict.lacking_vectors,
+            "skipped": verdict.skipped,
+            "abandoned": verdict.abandoned,
+        }
+        if report.record and (kind := report.model_check or report.record.outcome) in kinds:
+            kinds[kind].add(report.number)
+        verdict.unconfirmed_sums += self._unconfirmed
+        self._detective.examine_round(report)
+        if report.round.halt is HaltReason.NONZERO_CHECK:
+            verdict.unchecked.append(f"Round {report.number} halted on the committer's word.")
+
+    def _lack_vector(self, ref: VectorRef, height: int) -> None:
+        detail = f"ledger entry {height} rests on it, but it is missing or cut short"
+        self._lack(height, about_vector(ref, "missing_vector", detail))
+
+    def _lack(self, height: int, finding: Finding) -> None:
+        if self.trust.covers(height):
+            detail = f"{finding.detail}, though your checkpoint covers that entry"
+            raise FailedAuditError(replace(finding, detail=detail))
+        self.verdict.lack(finding)
+        self.verdict.lacks_named = True
+
+    def _finish(self, junk: Finding | None) -> None:
+        verdict, chain = self.verdict, self.verdict.chain
+        if verdict.failure:  # A damaged file hides where the log ends.
+            raise FailedAuditError(verdict.failure)
+        self.trust.check_end(chain.height if chain else 0)
+        if chain is None:
+            verdict.unfinished = "the ledger has no entry"
+            return
+        state, report = chain.state, self._report
+        if state.standing.ending:  # Members may announce keys for a round that never opens.
+            self.on_round = None
+        else:
+            verdict.unfinished = standing_words(state)
+        self._close_round(set())
+        for ref in dict.fromkeys(state.standing.kept):
+            was_spared = ref.round <= self.pruned_through < state.round.number
+            if was_spared and self.vectors and not self.vectors.has(ref):
+                self._lack_vector(ref, chain.height - 1)
+        self._orders.read(self._index.shelf(ORDER_SHELF), state, None)
+        for height, gap in self._orders.gaps(None):
+            self._lack(height, gap)
+        self._compare_ends(chain, junk)
+        self._read_later_rounds(report.number, state)
+
+    def _read_later_rounds(self, last: int, state: State) -> None:
+        unjudged = 0
+        for stored in self._index.after(last):  # One at a time: there may be any number.
+            if self.verdict.ending or parse(stored.raw).sender in state.roster.parties:
+                self._new_sweep().read([stored], state, None)
+            else:
+                unjudged += 1
+        if unjudged:
+            self.verdict.unchecked.append(
+                f"Events of later rounds whose senders may have enrolled since: {unjudged:,}."
+            )
+
+    def _compare_ends(self, chain: Chain, junk: Finding | None) -> None:
+        verdict = self.verdict
+        longer = [witness for witness in self._witnesses if witness.height > chain.height]
+        if longer and junk:
+            detail = f"it stands where ledger entry {chain.height} is due, and is {junk.detail}"
+            raise FailedAuditError(replace(junk, detail=detail))
+        verdict.ledger_goes_on = bool(longer)
+        if verdict.unfinished and not (verdict.lacks_named or self.seems_cut(chain.state)):
+            verdict.is_going = True
+            torn = verdict.withdraw("cut_file")
+            verdict.unchecked += [f"A record that was being written to {t.place}." for t in torn]
+        for witness in self._witnesses:
+            counts = f"has {witness.height} decisions, and the ledger topic {chain.height}"
+            if witness.height == chain.height:
+                verdict.checked.append(f"{witness.name} holds the same {chain.height} decisions.")
+            elif witness in longer and verdict.is_going:  # It was read later.
+                verdict.checked.append(f"{witness.name} begins with the same decisions.")
+                verdict.unchecked.append(f"The newest decisions: {witness.name} {counts}.")
+            else:
+                verdict.lack(Finding("missing_entries", f"{witness.name} {counts}"))

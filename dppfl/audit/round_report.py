@@ -1,0 +1,80 @@
+"""One round as the log tells it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from dppfl.protocol.contract.state import Names, Round, RoundRecord, State
+from dppfl.schemas.wire.decisions import Gate
+from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.topics import Topic
+
+PHASES = ("open", "ready", "escrow", "upload", "recover", "commit")
+
+ModelCheck = Literal["recomputed", "digests", "missing", "unread"]
+MODEL_CHECKS: dict[ModelCheck, str] = {
+    "recomputed": "recomputed",
+    "digests": "not recomputed: pruned",
+    "missing": "not recomputed: a vector is missing",
+    "unread": "not recomputed: no vector was read",
+}
+
+
+class Moment(NamedTuple):
+    """An authentic event. A decision has the time at which the committer relayed its entry."""
+
+    sent_ms: int
+    sender: str
+    kind: str
+    wave: int
+    standing: Literal["recorded", "named", "unnamed"]
+    detail: str
+
+
+@dataclass
+class RoundReport:
+    number: int  # 0 is the genesis.
+    began_ms: int
+    state: State  # Once the round closed: reputations, privacy spent and model are in `standing`.
+    round: Round  # Just before it closed: stage, members, entrants with accuracy and weight.
+    head: bytes = b""  # Of the chain, with the round's last decision.
+    record: RoundRecord | None = None  # None for the genesis, and for a round still open.
+    model_check: ModelCheck | None = None  # None unless the round committed.
+    missing_events: int = 0  # Named by its decisions. The bytes and the timeline lack them.
+    gate: Gate | None = None  # With cohorts: the hold-out scores, one for each of `pools`.
+    pools: tuple[Names, ...] = ()
+    timeline: list[Moment] = field(default_factory=list)  # In order of time.
+    event_bytes: Counter[Topic] = field(default_factory=Counter)
+    vector_bytes: Counter[Topic] = field(default_factory=Counter)  # That authentic events bring.
+    bytes_by_sender: Counter[str] = field(default_factory=Counter)  # Events and vectors.
+    vectors: list[VectorRef] = field(default_factory=list)  # Those that its decisions name.
+
+    @property
+    def phase_seconds(self) -> dict[str, float]:
+        """The phases that the round has finished, by the committer's clock.
+
+        No decision ends `ready` or `recover`, so the last announcement and the last mask sum do,
+        by their senders' clocks and kept between the decisions on either side.
+        """
+        at = {m.kind: m.sent_ms for m in self.timeline if m.standing != "unnamed"}
+        closed = at.get("Commit") or at.get("Skip") or at.get("Abandon")
+        stretches = (
+            ("open", None, None, "Open"),
+            ("ready", "Ready", "escrow", "Group"),
+            ("upload", None, None, "Seal"),
+            ("recover", "MaskSum", "commit", "Commit"),
+        )
+        seconds, start = {}, self.began_ms
+        for phase, last_event, second_phase, decision in stretches:
+            if (end := at.get(decision, closed)) is None:
+                break
+            end = max(start, end)
+            if second_phase and decision in at and last_event in at:
+                middle = min(max(start, at[last_event]), end)
+                seconds[phase], seconds[second_phase] = (middle - start) / 1e3, (end - middle) / 1e3
+            else:
+                seconds[phase] = (end - start) / 1e3
+            if decision not in at:
+                break
+            start = end
+        return seconds

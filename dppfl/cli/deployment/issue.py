@@ -1,0 +1,35 @@
+"""`dppfl issue`."""
+
+from pathlib import Path
+
+import click
+
+from dppfl.cli.deployment._shared import FILE, FOLDER, writing
+from dppfl.cli.deployment.request import ROLES
+
+
+@click.command("issue", short_help="Sign a broker's or a bridge's certificate, or renew any.")
+@click.argument("folder", metavar="DIR/operator", type=FOLDER)
+@click.argument("request", type=FILE)
+@click.option("--role", required=True, type=ROLES, help="The role that you expect it to ask for.")
+@click.option(
+    "--out", required=True, type=click.Path(file_okay=False, path_type=Path), metavar="DIR"
+)
+@click.option("--days", type=click.IntRange(1, 3650), default=3650, help="How long it is valid.")
+def command(folder: Path, request: Path, role: str, out: Path, days: int) -> None:
+    """Write certificate.pem and authority.pem for a signing request.
+
+    This does not put anyone on the ledger: a new client needs `dppfl enrol`.
+    """
+    from dppfl.runtime.deployed.agent_folder import operator_folder
+    from dppfl.runtime.deployed.enrolment import Applicant, authority_in
+    from dppfl.schemas.errors import InputError
+
+    authority, applicant = authority_in(operator_folder(folder)), Applicant.read(request)
+    if applicant.role != role:
+        raise InputError(f"{request} asks for the role {applicant.role}, not {role}")
+    if (out / "certificate.pem").exists():
+        raise InputError(f"--out: {out} has a certificate already; name a new folder")
+    with writing(out):
+        applicant.write_identity(out, authority, applicant.certificate(authority, days))
+    click.echo(f"Issued to {applicant}. Send it the files in {out}.")

@@ -1,0 +1,1 @@
+"""The commands that make or read a run."""

@@ -1,0 +1,147 @@
+"""DP-SGD: a secret sample of records, each one's gradient clipped, and noise on their sum.
+
+Opacus does the accounting only. Its per-record gradients rest on the model treating the rows of a
+batch apart, which no test can show.
+"""
+
+import logging
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.backends import cudnn
+from torch.utils.data import Dataset
+
+from dppfl.learning.privacy import checks, secure_noise
+from dppfl.learning.privacy.account import PrivacyAccount, best_order
+from dppfl.learning.privacy.clipping import ClippedSum
+from dppfl.learning.privacy.gradients import Method, Objective, RecordGradients
+from dppfl.learning.privacy.memory import CarriedStateError, Memory
+from dppfl.learning.privacy.trial import Trial
+from dppfl.learning.torch.data.batches import Data, count_examples
+from dppfl.learning.torch.seeding import seeded
+from dppfl.learning.torch.state.tensors import ModelState
+from dppfl.learning.torch.training.optimizer import RoundOptimizer
+from dppfl.learning.torch.training.proximal import proximal_pulls
+from dppfl.schemas.errors import RunError
+from dppfl.schemas.settings.task import PrivacySettings
+from dppfl.schemas.task import Context
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Checked:
+    data: Dataset[Any]
+    method: Method
+    witnesses: list[Any]  # Examples whose gradients must not change with the records before them.
+
+
+class PrivateTraining:
+    def __init__(
+        self, settings: PrivacySettings, objective: Objective, *, epochs: int, steps: int | None
+    ) -> None:
+        self.settings = settings
+        self._objective, self._epochs, self._steps = objective, epochs, steps
+        self._checked: dict[int, _Checked] = {}  # By the data set's id.
+        self._carried: CarriedStateError | None = None
+        best_order(settings, 1.0, 1)  # Refuses a budget that buys nothing.
+
+    def check_model(self, state: ModelState) -> None:
+        """Refuse what can be seen without data."""
+        state.start_training()
+        checks.require_private_layers(state.model)
+
+    def check(self, state: ModelState, data: Data) -> Dataset[Any]:
+        """Refuse what cannot be trained privately, before any budget is spent."""
+        if self._carried is not None:
+            raise self._carried
+        if id(data) not in self._checked:
+            records = checks.require_records(data, self.settings.delta)
+            if not self._checked:
+                checks.warn_of_cancelled_weights(self._objective.loss)
+            state.start_training()
+            with torch.enable_grad(), _full_precision(state.device):
+                method, examples = Trial(state, self._objective, records).run()
+            self._checked[id(data)] = _Checked(records, method, examples[:2])
+        return self._checked[id(data)].data
+
+    def spent(self, context: Context) -> tuple[float, float]:
+        return self._account(context).epsilon(), self.settings.delta
+
+    def order(self, context: Context) -> int | None:
+        return self._account(context).order()
+
+    def train(
+        self, state: ModelState, data: Data, optimizer: RoundOptimizer, context: Context
+    ) -> None:
+        count = count_examples(self.check(state, data))
+        steps_an_epoch = -(-count // self._objective.batching.size)
+        rate, steps = 1 / steps_an_epoch, self._steps or self._epochs * steps_an_epoch
+        noise = self.settings.clip_norm * self._account(context).charge(
+            sample_rate=rate, steps=steps, updates_left=max(1, context.rounds - context.committed)
+        )
+        pulls = proximal_pulls(state.trainable, context.proximal_mu)
+        checked, left_out = self._checked[id(data)], Counter[str]()
+        # Dropout and augmentation follow a record's place in the batch, so their seed is secret.
+        with (
+            seeded(secrets.randbits(63), state.device),
+            torch.enable_grad(),
+            _full_precision(state.device),
+            self._without_memory(state, checked),
+        ):
+            for _ in range(steps):
+                indices = secure_noise.poisson_sample(count, rate).tolist()
+                totals = self._clipped_sum(state, checked, indices, left_out)
+                for parameter, total, pull in zip(state.trainable, totals, pulls, strict=True):
+                    noisy = secure_noise.gaussian(total.numel()).mul_(noise) + total.cpu()
+                    mean = noisy.div_(count * rate).view(parameter.shape).to(parameter)
+                    parameter.grad = pull(torch.empty_like(parameter).copy_(mean))
+                optimizer.step()
+        if left_out.total():
+            log.warning(
+                "client %d left a record out of a private batch %d times, most often for %s",
+                *(context.client, left_out.total(), left_out.most_common(1)[0][0]),
+            )
+
+    @contextmanager
+    def _without_memory(self, state: ModelState, checked: _Checked) -> Iterator[None]:
+        """Once found, it stops every update: what records left would next pass for a constant."""
+        try:
+            with Memory(state, self._objective).ruled_out(checked.method, checked.witnesses):
+                yield
+        except CarriedStateError as error:
+            self._carried = error
+            raise
+
+    def _account(self, context: Context) -> PrivacyAccount:
+        if context.private_folder is None:
+            raise RunError("differential privacy needs a private folder for the client's account")
+        return PrivacyAccount(context.private_folder, self.settings, context.privacy_recorded)
+
+    def _clipped_sum(
+        self, state: ModelState, checked: _Checked, indices: list[int], left_out: Counter[str]
+    ) -> list[torch.Tensor]:
+        gradients = RecordGradients(state, self._objective, checked.method)
+        while True:
+            clipped, errors = ClippedSum(state.trainable, self.settings.clip_norm), Counter[str]()
+            for rows in gradients.of_batch(checked.data, indices, errors):
+                clipped.add(rows)
+            if gradients.settle():
+                errors["a gradient that is not finite"] = clipped.not_finite
+                left_out += errors
+                return clipped.totals
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """cuDNN's TF32 rounds a record's gradient differently with the number of records beside it."""
+    if device.type != "cuda":
+        yield
+        return
+    with cudnn.flags(enabled=cudnn.enabled, deterministic=True, allow_tf32=False):
+        yield

@@ -1,0 +1,1 @@
+"""From a CSV file to columns of values."""

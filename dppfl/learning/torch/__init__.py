@@ -1,0 +1,1 @@
+"""The task for a torch model."""

@@ -1,0 +1,1 @@
+"""A model's tensors, and undoing what a call leaves in it."""

@@ -1,0 +1,1 @@
+"""The ledger's state, and the rules by which decisions change it."""

@@ -1,0 +1,229 @@
+"""The contract's rules for the ways in which a round ends: commit, skip, halt and abandonment."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from decimal import Decimal
+from typing import Any
+
+from msgspec.structs import replace
+
+from dppfl.protocol.cohort_gate import accepted_pools
+from dppfl.protocol.contract import statements
+from dppfl.protocol.contract.round_rules import expect
+from dppfl.protocol.contract.state import Round, RoundRecord, Stage, Standing, State, Writes
+from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.reputation import updated_reputations
+from dppfl.protocol.secure_sum.aggregation import Pool, moments_bytes
+from dppfl.schemas.wire.decisions import Abandon, Commit, Gate, Halt, Skip
+from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.events import MaskSum
+from dppfl.schemas.wire.reasons import (
+    BREAKS_GROUP,
+    DropReason,
+    Ending,
+    HaltReason,
+    Refusal,
+    SkipReason,
+    require,
+)
+
+STRIKES_TO_BENCH = 3
+BENCH_ROUNDS = 3
+FAILED_ROUNDS_TO_STOP = 3
+
+Piece = tuple[int, int]  # A pool and a holder set: one mask sum.
+
+
+def pieces_of(state: State) -> list[Piece]:
+    holder_sets = range(len(state.committee.holder_sets))
+    return [(pool, holder_set) for pool in range(len(state.pools)) for holder_set in holder_sets]
+
+
+def by_piece(mask_sums: Iterable[Event[MaskSum]]) -> dict[Piece, list[Event[MaskSum]]]:
+    sorted_out: defaultdict[Piece, list[Event[MaskSum]]] = defaultdict(list)
+    for mask_sum in mask_sums:
+        sorted_out[mask_sum.payload.pool, mask_sum.payload.holder_set].append(mask_sum)
+    return dict(sorted_out)
+
+
+def agree(mask_sums: Iterable[Event[MaskSum]]) -> bool:
+    return len({mask_sum.payload.vector.chunk_digests for mask_sum in mask_sums}) == 1
+
+
+def pools_of(state: State, mask_sums: Iterable[Event[MaskSum]]) -> list[Pool]:
+    """The vectors to unmask each pool with. A piece's first statement names the one published."""
+    given = by_piece(mask_sums)
+    holder_sets = range(len(state.committee.holder_sets))
+    return [
+        Pool(
+            clients,
+            tuple(state.round.uploads[name] for name in clients),
+            tuple(given[pool, holder_set][0].payload.vector for holder_set in holder_sets),
+        )
+        for pool, clients in enumerate(state.pools)
+    ]
+
+
+def verdicts(state: State, gate: Gate | None) -> list[bool]:
+    """Which pools count."""
+    if gate is None:
+        return [True] * len(state.pools)
+    return accepted_pools(gate, state.rules.cohort_tolerance)
+
+
+def new_reputations(state: State) -> dict[str, str]:
+    accuracy = {
+        name: Decimal(repr(reported))
+        for name in state.round.uploads
+        if (reported := state.round.entrants[name].accuracy) is not None
+    }
+    old = {name: state.reputation(name) for name in accuracy}
+    updated = updated_reputations(old, accuracy, Decimal(repr(state.rules.sensitivity)))
+    return {name: str(value) for name, value in updated.items()}
+
+
+def mask_sums_in(state: State, verifier: Verifier, signed: Sequence[bytes]) -> list[Event[MaskSum]]:
+    mask_sums = [verifier.statement(state, raw, MaskSum) for raw in signed]
+    for mask_sum in mask_sums:
+        statements.check_mask_sum(state, mask_sum)
+    return mask_sums
+
+
+def commit(state: State, event: Event[Commit], verifier: Verifier) -> Writes:
+    expect(state, event, [Stage.SEALED], state.round.wave)
+    decision = event.payload
+    require(decision.seal == state.round.seal, Refusal.WRONG_STEP, "another seal")
+    mask_sums = mask_sums_in(state, verifier, decision.mask_sums)
+    given = by_piece(mask_sums)
+    require(given.keys() == set(pieces_of(state)), Refusal.BAD_STATEMENT, "a mask sum is missing")
+    for said in given.values():
+        require(said[0].payload.published and agree(said), Refusal.WRONG_SUM, "holders disagree")
+    _check_results(state, event)
+    require(decision.reputations == new_reputations(state), Refusal.WRONG_REPUTATION)
+
+    accepted = verdicts(state, decision.gate)
+    counted = [name for pool, ok in zip(state.pools, accepted, strict=True) if ok for name in pool]
+    rejected = dict.fromkeys(
+        sorted(state.round.uploads.keys() - counted), DropReason.COHORT_REJECTED
+    )
+    holder_sets, signers = state.committee.holder_sets, {said.sender for said in mask_sums}
+    due = {name for holders in holder_sets for name in holders[:2]}
+    return _close(
+        state,
+        _after_commit(state, decision),
+        state.round.dropped | rejected,
+        outcome="committed",
+        counted=tuple(sorted(counted)),
+        lost_members=tuple(sorted(due - signers)),
+        recovered_sums=sum(said[0].sender != holder_sets[s][0] for (_, s), said in given.items()),
+        unconfirmed_sums=sum(len({s.sender for s in said}) < 2 for said in given.values()),
+        sums=tuple(total.digest for total in decision.sums),
+        score=decision.score,
+        test_score=decision.test_score,
+    )
+
+
+def _check_results(state: State, event: Event[Commit]) -> None:
+    decision, pools = event.payload, len(state.pools)
+    require(len(decision.sums) == pools, Refusal.WRONG_SUM, "one sum is needed for each pool")
+    for total in decision.sums:
+        statements.check_vector(event, total, state.vector_bytes)
+    statements.check_vector(event, decision.model, state.layout.model_bytes)
+    require(bool(decision.moments) == bool(moments_bytes(state)), Refusal.BAD_VECTOR, "moments")
+    if decision.moments:
+        statements.check_vector(event, decision.moments, moments_bytes(state))
+    gate = decision.gate
+    gated = {len(gate.alone), len(gate.joined), len(gate.sizes)} if gate else None
+    expected = {pools} if state.roster.cohorts else None
+    require(gated == expected, Refusal.BAD_STATEMENT, "one verdict is needed for each cohort")
+
+
+def _after_commit(state: State, decision: Commit) -> Standing:
+    old = state.standing
+    best, since_best = old.best_score, old.rounds_since_best
+    improved = best is None or (decision.score is not None and decision.score > best)
+    if decision.score is not None:
+        best, since_best = (decision.score, 0) if improved else (best, since_best + 1)
+    ending = None
+    if old.committed + 1 >= old.rounds:
+        ending = Ending.FINISHED
+    elif state.rules.patience and since_best >= state.rules.patience:
+        ending = Ending.STOPPED_EARLY
+    return replace(
+        old,
+        model=decision.model,
+        moments=decision.moments,
+        committed=old.committed + 1,
+        ending=ending,
+        skips_in_a_row=0,
+        failures_in_a_row=0,
+        best_model=decision.model if improved and old.best_model else old.best_model,
+        best_score=best,
+        rounds_since_best=since_best,
+        reputations=old.reputations | decision.reputations,
+    )
+
+
+def skip(state: State, event: Event[Skip], verifier: Verifier) -> Writes:
+    expect(state, event, [Stage.READY, Stage.UPLOAD], state.round.wave)
+    decision, old = event.payload, state.standing
+    known = decision.dropped.keys() <= state.roster.parties.keys()
+    require(known, Refusal.BAD_STATEMENT, "an unknown client is dropped")
+    skips = old.skips_in_a_row + 1
+    failed = decision.reason is SkipReason.EVERY_CLIENT_FAILED
+    failures = old.failures_in_a_row + 1 if failed else 0
+    ending = None
+    if decision.reason is SkipReason.BUDGET_SPENT:
+        ending = Ending.BUDGET_SPENT
+    elif failures >= FAILED_ROUNDS_TO_STOP:
+        ending = Ending.EVERY_CLIENT_FAILED
+    elif skips >= state.rules.max_skips:
+        ending = Ending.TOO_MANY_SKIPS
+    standing = replace(old, skips_in_a_row=skips, failures_in_a_row=failures, ending=ending)
+    dropped = state.round.dropped | decision.dropped
+    return _close(state, standing, dropped, outcome="skipped", skip_reason=decision.reason)
+
+
+def halt(state: State, event: Event[Halt], verifier: Verifier) -> Writes:
+    expect(state, event, [Stage.SEALED], state.round.wave)
+    given = by_piece(mask_sums_in(state, verifier, event.payload.mask_sums))
+    if event.payload.reason is HaltReason.HOLDERS_DISAGREE:
+        shown = not all(agree(said) for said in given.values())
+        require(shown, Refusal.BAD_STATEMENT, "the holders agree")
+    return {"round": replace(state.round, stage=Stage.HALTED, halt=event.payload.reason)}
+
+
+def abandon(state: State, event: Event[Abandon], verifier: Verifier) -> Writes:
+    require(event.payload.seal == state.round.seal, Refusal.WRONG_STEP, "that seal is not open")
+    return _close(state, state.standing, state.round.dropped, outcome="abandoned")
+
+
+def _close(
+    state: State, standing: Standing, dropped: dict[str, DropReason], **outcome: Any
+) -> Writes:
+    closing = state.round
+    breakers = [name for name in closing.entrants if dropped.get(name) in BREAKS_GROUP]
+    record = RoundRecord(
+        number=closing.number,
+        dropped=dropped,
+        waves=closing.waves,
+        capped=closing.capped,
+        model=standing.model.digest,
+        **outcome,
+    )
+    return {
+        "standing": _with_strikes(standing, closing, breakers),
+        "round": Round(number=closing.number + 1),
+        "record": record,
+    }
+
+
+def _with_strikes(standing: Standing, closing: Round, breakers: Collection[str]) -> Standing:
+    """Breaking a group is a strike, and being in a complete one wipes the slate."""
+    strikes = {name: n for name, n in standing.strikes.items() if name not in closing.uploads}
+    benched = {name: n for name, n in standing.benched_through.items() if n > closing.number}
+    for name in breakers:
+        strikes[name] = strikes.get(name, 0) + 1
+        if strikes[name] >= STRIKES_TO_BENCH:
+            benched[name] = closing.number + BENCH_ROUNDS
+    return replace(standing, strikes=strikes, benched_through=benched)

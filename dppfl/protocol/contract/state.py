@@ -1,0 +1,258 @@
+"""What the ledger stores: a few values under fixed keys, none of which grows with the rounds."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from enum import StrEnum
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+
+from msgspec import UNSET, UnsetType
+
+from dppfl.protocol.model import Layout
+from dppfl.protocol.reputation import STARTING_REPUTATION
+from dppfl.protocol.secure_sum.field import Encoding, encoding_for
+from dppfl.protocol.secure_sum.masks import Committee
+from dppfl.schemas.wire.decisions import NO_TERMS, Terms
+from dppfl.schemas.wire.envelope import unpack
+from dppfl.schemas.wire.primitives import Frozen, Role, TensorSpec, VectorRef
+from dppfl.schemas.wire.reasons import DropReason, Ending, HaltReason, Refusal, SkipReason, require
+from dppfl.schemas.wire.rules import Deadlines, Rules
+
+STATE_FORMAT = 1
+UNPROTECTED = 0  # In place of an account's order: the client trains without differential privacy.
+Names = tuple[str, ...]
+
+
+class Charter(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """What the genesis fixes for good."""
+
+    format: int
+    federation: bytes
+    authority: bytes
+    rules: Rules
+    members: Names
+    tensors: tuple[TensorSpec, ...]
+    frozen: bytes | None
+    metadata: str
+    terms: Terms = NO_TERMS
+
+
+class Party(Frozen, frozen=True):
+    role: Role
+    public_key: bytes
+    index: int  # Among the parties of its role, in order of enrolment.
+    first_round: int
+    revoked: bool = False
+
+
+class Roster(Frozen, frozen=True):
+    parties: dict[str, Party]
+    cohorts: tuple[Names, ...]
+
+
+class Standing(Frozen, frozen=True, kw_only=True):
+    """What carries over from round to round."""
+
+    rounds: int
+    deadlines: Deadlines
+    model: VectorRef
+    moments: VectorRef | None = None
+    committed: int = 0
+    orders: int = 0
+    ending: Ending | None = None
+    skips_in_a_row: int = 0
+    failures_in_a_row: int = 0
+    best_score: float | None = None
+    rounds_since_best: int = 0
+    reputations: dict[str, str] = {}
+    strikes: dict[str, int] = {}
+    benched_through: dict[str, int] = {}
+    privacy_spent: dict[str, tuple[float, float]] = {}
+    # Unset, and so not stored, unless the genesis's terms call for them.
+    best_model: VectorRef | UnsetType = UNSET
+    privacy_orders: dict[str, int] | UnsetType = UNSET  # Of each account, or UNPROTECTED.
+
+    @property
+    def result(self) -> VectorRef:
+        """The model that the run gives its users if it ends now."""
+        return self.best_model or self.model
+
+    @property
+    def result_is_best(self) -> bool:
+        """Until a round has a score, the last model stands in for the best."""
+        return bool(self.best_model) and self.best_score is not None
+
+    @property
+    def carried(self) -> tuple[VectorRef, ...]:
+        """The vectors of earlier rounds that the current one starts from."""
+        return (self.model, self.moments) if self.moments else (self.model,)
+
+    @property
+    def kept(self) -> tuple[VectorRef, ...]:
+        """The vectors of earlier rounds that must outlast them."""
+        return (*self.carried, self.result)
+
+
+class Stage(StrEnum):
+    OPENING = "opening"
+    READY = "ready"
+    UPLOAD = "upload"
+    SEALED = "sealed"
+    HALTED = "halted"
+
+
+class Entrant(Frozen, frozen=True):
+    announcement: bytes
+    commitment: bytes
+    round_key: bytes
+    accuracy: float | None
+    willingness: dict[str, int]
+    weight: float
+
+
+class Round(Frozen, frozen=True, kw_only=True):
+    number: int
+    stage: Stage = Stage.OPENING
+    wave: int = 0
+    enrolled: int = 0
+    member_keys: dict[str, bytes] = {}
+    members: Names = ()  # Those still in after escrow.
+    entrants: dict[str, Entrant] = {}
+    capped: Names = ()
+    waves: tuple[tuple[Names, ...], ...] = ()  # Each wave's groups.
+    complete: tuple[Names, ...] = ()
+    uploads: dict[str, VectorRef] = {}
+    dropped: dict[str, DropReason] = {}
+    seal: bytes | None = None
+    halt: HaltReason | None = None
+
+
+class RoundRecord(Frozen, frozen=True, kw_only=True):
+    """A closed round, for people to read. The contract never reads one."""
+
+    number: int
+    outcome: Literal["committed", "skipped", "abandoned"]
+    skip_reason: SkipReason | None = None
+    counted: Names = ()
+    dropped: dict[str, DropReason]
+    waves: tuple[tuple[Names, ...], ...]
+    capped: Names
+    lost_members: Names = ()
+    recovered_sums: int = 0  # Mask sums that a holder published in another's place.
+    unconfirmed_sums: int = 0
+    sums: tuple[bytes, ...] = ()
+    model: bytes
+    score: float | None = None
+    test_score: float | None = None
+
+    @property
+    def headline_score(self) -> float | None:
+        return self.score if self.test_score is None else self.test_score
+
+
+Writes = dict[str, Any]
+_SHAPES: dict[str, Any] = {
+    "charter": Charter,
+    "roster": Roster,
+    "standing": Standing,
+    "round": Round,
+    "record": RoundRecord | None,
+}
+KEYS = tuple(_SHAPES)
+
+_layout = lru_cache(maxsize=2)(Layout)
+_committee = lru_cache(maxsize=2)(Committee)
+
+
+@dataclass(frozen=True)
+class State:
+    charter: Charter
+    roster: Roster
+    standing: Standing
+    round: Round
+    record: RoundRecord | None  # Of the round that closed last.
+
+    @classmethod
+    def load(cls, stored: Callable[[str], bytes | None]) -> "State | None":
+        """Read the values that `envelope.pack` made of earlier writes. None before the genesis."""
+        if not (charter := stored("charter")):
+            return None
+        found = unpack(charter, dict[str, Any]).get("format")
+        require(found == STATE_FORMAT, Refusal.UNKNOWN_VERSION, f"ledger state format {found}")
+        return cls(**{key: unpack(stored(key) or b"", shape) for key, shape in _SHAPES.items()})
+
+    @property
+    def rules(self) -> Rules:
+        return self.charter.rules
+
+    @cached_property
+    def layout(self) -> Layout:
+        return _layout(self.charter.tensors)
+
+    @cached_property
+    def committee(self) -> Committee:
+        return _committee(self.charter.members, self.rules.threshold)
+
+    @cached_property
+    def clients(self) -> Names:
+        """Those who may take part in this round."""
+        return tuple(
+            name
+            for name, party in self.roster.parties.items()
+            if party.role is Role.CLIENT
+            and party.first_round <= self.round.number
+            and not party.revoked
+        )
+
+    @cached_property
+    def client_places(self) -> int:
+        """The revoked keep their places, so that no other client's index or shard moves."""
+        return sum(
+            party.role is Role.CLIENT and party.first_round <= self.round.number
+            for party in self.roster.parties.values()
+        )
+
+    @cached_property
+    def encoding(self) -> Encoding:
+        return encoding_for(self.rules, max(1, self.round.enrolled or len(self.clients)))
+
+    @cached_property
+    def vector_bytes(self) -> int:
+        return self.layout.vector_bytes(self.encoding.field)
+
+    @cached_property
+    def model_digest(self) -> bytes:
+        return self.standing.model.digest
+
+    @property
+    def quorum(self) -> int:
+        return self.rules.quorum(self.round.enrolled or len(self.clients))
+
+    @cached_property
+    def group_of(self) -> dict[str, Names]:
+        """Each client's group in the current wave."""
+        groups = self.round.waves[-1] if self.round.waves else ()
+        return {name: group for group in groups for name in group}
+
+    @cached_property
+    def pools(self) -> tuple[Names, ...]:
+        """The sets of sealed clients whose sums are unmasked: one, or one for each cohort."""
+        sealed = self.round.uploads
+        if not self.roster.cohorts:
+            return (tuple(sorted(sealed)),)
+        return tuple(cohort for cohort in self.roster.cohorts if cohort[0] in sealed)
+
+    def total_weight(self, clients: Names) -> float:
+        return math.fsum(self.round.entrants[name].weight for name in clients)
+
+    def privacy_order(self, client: str) -> int | None:
+        return (self.standing.privacy_orders or {}).get(client)
+
+    def reputation(self, client: str) -> Decimal:
+        return Decimal(self.standing.reputations.get(client, STARTING_REPUTATION))
+
+
+def written(state: State | None, writes: Mapping[str, Any]) -> State:
+    return State(**writes) if state is None else replace(state, **writes)

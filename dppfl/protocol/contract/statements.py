@@ -1,0 +1,107 @@
+"""Checking signed events against the ledger's roster. Agents and contract use the same checks."""
+
+from typing import Any, TypeVar
+
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.secure_sum.masks import MaskScope
+from dppfl.protocol.secure_sum.shares import is_usable_round_key
+from dppfl.schemas.wire.envelope import Event, parse
+from dppfl.schemas.wire.events import (
+    Announcement,
+    MaskSum,
+    MemberKey,
+    Payload,
+    Ready,
+    Upload,
+)
+from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
+
+P = TypeVar("P", bound=Payload)
+
+
+class Verifier:
+    """Remembers the events that it has checked, so that a process checks each signature once."""
+
+    def __init__(self) -> None:
+        self._checked: dict[bytes, Event[Any]] = {}
+
+    def forget_before(self, round: int) -> None:
+        self._checked = {raw: e for raw, e in self._checked.items() if e.round >= round}
+
+    def parse(self, raw: bytes) -> Event[Any]:
+        return self._checked.get(raw) or parse(raw)
+
+    def authenticate(self, state: State, event: Event[Any], *, remember: bool = True) -> None:
+        """Require that the event is of this federation, and signed by one whose role allows it."""
+        sender = event.sender
+        require(event.federation == state.charter.federation, Refusal.FOREIGN, sender)
+        party = state.roster.parties.get(sender)
+        if party is None or party.first_round > event.round:
+            raise RefusedError(Refusal.UNKNOWN_SENDER, sender)
+        is_signed = event.raw in self._checked or event.is_signed_by(party.public_key)
+        require(is_signed, Refusal.FORGED, sender)
+        require(party.role in event.payload.roles, Refusal.WRONG_ROLE, sender)
+        # A revocation takes nothing from a complete group, whose seeds and vectors are needed.
+        is_counted = event.round == state.round.number and sender in state.round.uploads
+        require(not party.revoked or is_counted, Refusal.REVOKED, sender)
+        if remember:
+            self._checked[event.raw] = event
+
+    def statement(self, state: State, raw: bytes, kind: type[P]) -> Event[P]:
+        """An authentic event of the current round, as another event carries it."""
+        event = self.parse(raw)
+        fits = type(event.payload) is kind and event.round == state.round.number
+        require(fits, Refusal.BAD_STATEMENT, f"{event.sender}: no {kind.__name__} of this round")
+        self.authenticate(state, event)
+        return event
+
+    def announcement_in(self, state: State, ready: Event[Ready]) -> Event[Announcement]:
+        announcement = self.statement(state, ready.payload.announcement, Announcement)
+        require(announcement.sender == ready.sender, Refusal.BAD_STATEMENT, ready.sender)
+        return announcement
+
+
+def check_member_key(key: Event[MemberKey]) -> None:
+    usable = is_usable_round_key(key.payload.round_key)
+    require(usable, Refusal.BAD_STATEMENT, f"{key.sender}: an unusable round key")
+
+
+def check_announcement(state: State, announcement: Event[Announcement]) -> None:
+    said, client = announcement.payload, announcement.sender
+    require(said.model == state.model_digest, Refusal.WRONG_MODEL, client)
+    usable = is_usable_round_key(said.round_key)
+    require(usable, Refusal.BAD_STATEMENT, f"{client}: an unusable round key")
+
+
+def commitment_holds(ready: Event[Ready], announcement: Announcement) -> bool:
+    scope = MaskScope(ready.federation, ready.round, ready.sender)
+    return scope.commitment(ready.payload.seed_hashes) == announcement.commitment
+
+
+def check_vector(event: Event[Any], vector: VectorRef, size: int) -> None:
+    named = (vector.round, vector.owner, vector.size)
+    require(named == (event.round, event.sender, size), Refusal.BAD_VECTOR, event.sender)
+
+
+def check_upload(state: State, upload: Event[Upload]) -> None:
+    client = upload.sender
+    expected = (
+        upload.wave == state.round.wave
+        and client in state.group_of
+        and upload.payload.announcement == state.round.entrants[client].announcement
+    )
+    require(expected, Refusal.BAD_STATEMENT, f"{client}: an upload for no group of this wave")
+    check_vector(upload, upload.payload.vector, state.vector_bytes)
+
+
+def check_mask_sum(state: State, mask_sum: Event[MaskSum]) -> None:
+    said, member = mask_sum.payload, mask_sum.sender
+    expected = (
+        said.seal == state.round.seal
+        and said.pool < len(state.pools)
+        and said.holder_set < len(state.committee.holder_sets)
+        and member in state.committee.turns(said.holder_set, state.round.members)
+    )
+    require(expected, Refusal.BAD_STATEMENT, f"{member}: a mask sum that is not its to give")
+    check_vector(mask_sum, said.vector, state.vector_bytes)

@@ -1,0 +1,118 @@
+"""A client's update: checked, encoded in fixed point, shared within its group, and masked."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from numpy.typing import NDArray
+
+from dppfl.protocol.model import Model, is_whole
+from dppfl.protocol.secure_sum.field import PASSING, Encoding, FieldSum, scratch
+from dppfl.protocol.secure_sum.vectors import ForEach, VectorWriter
+from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.reasons import DropReason
+
+
+class BadUpdateError(Exception):
+    """The message names the tensor and never a value, and stays in the client's own log."""
+
+    def __init__(self, reason: DropReason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def check_update(trained: object, base: Model, encoding: Encoding, room: Model) -> Model:
+    """Copy what `train` returned into `room`, if it can be encoded without clipping or wrapping."""
+    layout = base.layout
+    if not isinstance(trained, Mapping):
+        message = f"train() returned {type(trained).__name__}, not a dict of NumPy arrays"
+        raise BadUpdateError(DropReason.WRONG_TENSORS, message)
+    for name in sorted(trained.keys() ^ {tensor.name for tensor in layout.tensors}, key=str):
+        problem = "is not in the model" if name in trained else "is missing"
+        raise BadUpdateError(DropReason.WRONG_TENSORS, f"tensor {name!r} {problem}")
+    for tensor in layout.tensors:
+        if problem := _mismatch(trained[tensor.name], tensor.shape, tensor.dtype):
+            raise BadUpdateError(DropReason.WRONG_TENSORS, f"tensor {tensor.name!r} {problem}")
+
+    local = room.filled_with(trained)
+    for index, tensor in enumerate(layout.tensors):
+        (low, high), (base_low, base_high) = local.extremes[index], base.extremes[index]
+        if not (math.isfinite(low) and math.isfinite(high)):
+            message = f"tensor {tensor.name!r} holds NaN or infinity"
+            raise BadUpdateError(DropReason.NOT_FINITE, message)
+        # The extremes nearly always settle it, and spare a pass over the differences.
+        # Whole numbers past 2^53 are only roughly known as floats.
+        reach = max(high - base_low, base_high - low)
+        if reach <= encoding.largest_delta and max(-low, high) < 2**52:
+            continue
+        if _largest_change(local.flat[index], base.flat[index]) > encoding.largest_delta:
+            message = f"tensor {tensor.name!r} changed by more than {encoding.largest_delta:g}"
+            raise BadUpdateError(DropReason.OUT_OF_RANGE, message)
+    return local
+
+
+def _mismatch(value: object, shape: tuple[int, ...], dtype: str) -> str:
+    if not isinstance(value, np.ndarray | np.generic):
+        return f"is a {type(value).__name__}, not a NumPy array"
+    if value.shape != shape:
+        return f"has shape {value.shape}, not {shape}"
+    if value.dtype.name != dtype:
+        return f"has dtype {value.dtype.name}, not {dtype}"
+    return ""
+
+
+def _largest_change(local: NDArray[Any], base: NDArray[Any], step: int = 2**16) -> float:
+    largest = 0.0
+    for start in range(0, len(local), step):
+        new, old = local[start : start + step], base[start : start + step]
+        delta = scratch(PASSING, np.float64, len(new))
+        with np.errstate(over="ignore"):
+            np.subtract(new, old, out=delta, dtype=np.float64)
+        # Floats come first, because an exact difference of far-apart integers would wrap.
+        if is_whole(local.dtype) and np.abs(delta).max() < 2**62:
+            _difference(new, old, delta)
+        largest = max(largest, float(delta.max()), -float(delta.min()))
+    return largest
+
+
+def _difference(local: NDArray[Any], base: NDArray[Any], out: NDArray[np.float64]) -> None:
+    if is_whole(local.dtype):
+        out[:] = np.subtract(local, base, dtype=np.int64)
+    else:
+        np.subtract(local, base, out=out, dtype=np.float64)
+
+
+def write_upload(
+    writer: VectorWriter,
+    *,
+    local: Model,
+    base: Model,
+    encoding: Encoding,
+    weight: float,
+    added: Sequence[bytes],
+    subtracted: Sequence[bytes],
+    each: ForEach,
+) -> VectorRef:
+    """Write z = encode(weight · delta) + the `added` seeds' streams − the `subtracted` ones'."""
+    layout, field = base.layout, encoding.field
+    plus, minus = [AESGCM(seed) for seed in added], [AESGCM(seed) for seed in subtracted]
+
+    def write_chunk(chunk: int) -> None:
+        start, length = layout.chunk_range(field, chunk)
+        delta = scratch(PASSING, np.float64, length)
+        for tensor, part, place in layout.pieces(start, length):
+            _difference(local.flat[tensor][part], base.flat[tensor][part], delta[place])
+        delta[max(0, layout.parameters - start) :] = 0
+        delta *= weight * encoding.scale
+        total = FieldSum(field, length)
+        total.start_from(np.rint(delta, out=delta))
+        for words in field.draw(plus, chunk, length):
+            total.add(words)
+        for words in field.draw(minus, chunk, length):
+            total.subtract(words)
+        writer.write(chunk, total.result())
+
+    each(write_chunk, writer.chunks)
+    return writer.finish()

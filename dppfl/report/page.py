@@ -1,0 +1,204 @@
+"""The report's page: one file that needs no network."""
+
+import base64
+import hashlib
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import jinja2
+
+from dppfl.audit.round_report import MODEL_CHECKS, PHASES
+from dppfl.audit.verdict import RoundSet, Verdict
+from dppfl.protocol.contract.state import State
+from dppfl.report import charts
+from dppfl.report.rounds import RunHistory, Spread
+from dppfl.report.script_data import script_data
+from dppfl.report.verdict_text import (
+    counted,
+    model_role,
+    refusals,
+    where_it_stands,
+    without_epsilon,
+)
+from dppfl.report.words import KINDS, REASONS, Measure, duration, size, some_of
+from dppfl.schemas.wire.primitives import Role
+from dppfl.schemas.wire.reasons import DropReason
+from dppfl.schemas.wire.topics import Topic
+
+# Past either limit, the grid and the table of rounds show the latest. Charts and totals cover all.
+MOST_ROUNDS_IN_DETAIL = 2_000
+MOST_CELLS = 2_000_000
+MOST_NAMED_ROWS = 40
+
+_TRAFFIC = {
+    Topic.UPLOAD: "uploads",
+    Topic.RECOVER: "mask sums",
+    Topic.COMMIT: "models",
+    Topic.LEDGER: "ledger",
+}
+_OTHER_TRAFFIC = "other events"
+
+
+class Figure(NamedTuple):
+    name: str
+    value: str
+    note: str
+
+
+def as_page(title: str, history: RunHistory, verdict: Verdict) -> str:
+    package = files(__package__) / "templates"
+    style, script = ((package / f"report.{end}").read_text("utf-8") for end in ("css", "js"))
+    templates = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (package / name).read_text("utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    templates.filters.update(
+        counted=counted, duration=duration, refusals=refusals, size=size, some_of=some_of
+    )
+    # Nothing is told of a run whose audit stopped before it had checked one round.
+    chain = verdict.chain if history.rows or not verdict.stopped else None
+    return templates.get_template("report.html").render(
+        title=title,
+        written=datetime.now(UTC),
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        verdict=verdict,
+        stands=where_it_stands(verdict),
+        last_decision=history.last_decision,
+        run=chain and _RunView(chain.state, history, verdict),
+        kinds=KINDS,
+        reasons=REASONS,
+        model_checks=MODEL_CHECKS,
+    )
+
+
+class _RunView:
+    """What the template shows of a run."""
+
+    def __init__(self, state: State, history: RunHistory, verdict: Verdict) -> None:
+        self._verdict = verdict
+        self.state, self.rows, self.totals = state, history.rows, history.clients
+        parties = state.roster.parties
+        self.names = [name for name, party in parties.items() if party.role is Role.CLIENT]
+        self.names.sort(key=lambda name: parties[name].index)
+        self.committed = [row for row in self.rows if row.outcome == "committed"]
+        self.is_unmoved = bool(self.committed) and state.model_digest == history.initial_model
+        self.detailed = self.rows[-min(MOST_ROUNDS_IN_DETAIL, MOST_CELLS // len(self.names)) :]
+        self.measure = Measure.of(state.charter)
+        # Empty if the rounds below are the whole run.
+        self.scope = "" if verdict.ending or not self.rows else str(verdict.closed_rounds)
+        self.lacking_events = RoundSet.of(row.round for row in self.rows if row.missing_events)
+        self.recovered = RoundSet.of(row.round for row in self.rows if row.recovered_sums)
+        self.seconds = {p: [row.seconds.get(p, 0.0) for row in self.rows] for p in PHASES}
+        self.traffic = {n: [row.bytes[t] for row in self.rows] for t, n in _TRAFFIC.items()}
+        self.traffic[_OTHER_TRAFFIC] = [
+            row.total_bytes - sum(row.bytes[topic] for topic in _TRAFFIC) for row in self.rows
+        ]
+
+    def figures(self) -> Iterator[Figure]:
+        standing, scope = self.state.standing, self.scope
+        if self._verdict.stopped:
+            yield Figure("Rounds checked", f"{len(self.rows):,}", "the audit stopped there")
+        else:
+            committed = f"{standing.committed:,} of {standing.rounds:,}"
+            yield Figure("Rounds committed", committed, "in this log" if scope else "")
+        if self.committed:
+            yield from self._headline_score()
+            counts = statistics.fmean(len(row.counted) for row in self.committed)
+            enrolled = statistics.fmean(len(row.enrolled) for row in self.committed)
+            share = f"{round(counts, 1):,g} of {round(enrolled, 1):,g}"
+            yield Figure("Counted a round", share, scope)
+        if standing.privacy_spent:  # In a run that is going, the open round has spent too.
+            highest = f"{max(standing.privacy_spent.values())[0]:.3g}"
+            when = scope if self._verdict.stopped else scope and "in this log"
+            notes = (when, without_epsilon(self.state))
+            yield Figure("Highest ε spent", highest, "; ".join(filter(None, notes)))
+        if self.rows:
+            yield Figure("Time", duration(sum(row.total_seconds for row in self.rows)), scope)
+            sent = size(sum(row.total_bytes for row in self.rows))
+            yield Figure("Sent, at least" if self.lacking_events else "Sent", sent, scope)
+
+    def _headline_score(self) -> Iterator[Figure]:
+        number = self.state.standing.result.round
+        row = next(row for row in self.committed if row.round == number)
+        note = f"round {number:,}, {model_role(self._verdict)}"
+        for on, score in (("Test", row.test_score), ("Validation", row.validation_score)):
+            if score is not None:
+                yield Figure(f"{on} {self.measure.words}", self.measure.value(score), note)
+                return
+
+    def score_chart(self) -> charts.Chart | None:
+        scores = {
+            "validation": [row.validation_score for row in self.rows],
+            "test": [row.test_score for row in self.rows],
+        }
+        known = (score for each in scores.values() for score in each if score is not None)
+        return charts.lines(scores, self.measure.ticks(known))
+
+    def time_chart(self) -> charts.Chart | None:
+        return charts.bars(self.seconds, lambda seconds: f"{seconds:g} s")
+
+    def traffic_chart(self) -> charts.Chart | None:
+        return charts.bars(self.traffic, lambda sent: size(sent).replace(".0 ", " "))
+
+    def reputation_chart(self) -> charts.Chart | None:
+        if not self.state.standing.reputations:
+            return None
+        return _spread_chart([row.reputation for row in self.rows], "every client")
+
+    def privacy_chart(self) -> charts.Chart | None:
+        return _spread_chart([row.epsilon for row in self.rows], "each client that reported one")
+
+    def reasons(self) -> list[tuple[DropReason, int, list[str]]]:
+        """Each reason, how often it was given, and to whom, the most frequent first."""
+        given: defaultdict[DropReason, Counter[str]] = defaultdict(Counter)
+        for name in self.names:
+            for reason, rounds in self.totals[name].dropped.items():
+                given[reason][name] = len(rounds)
+        found = [
+            (reason, times.total(), [name for name, _ in times.most_common()])
+            for reason, times in given.items()
+        ]
+        return sorted(found, key=lambda each: -each[1])
+
+    def cohort_verdicts(self) -> Counter[tuple[int, str]]:
+        return Counter((each.cohort, each.verdict) for row in self.rows for each in row.cohorts)
+
+    def grid_rounds(self) -> list[charts.Tick]:
+        return charts.round_ticks(self.detailed[0].round, self.detailed[-1].round)
+
+    def grid_names(self) -> list[charts.Tick]:
+        clients = len(self.names)
+        step = 1 if clients <= MOST_NAMED_ROWS else -(-clients // 10)
+        return [(100 * (i + 0.5) / clients, self.names[i]) for i in range(0, clients, step)]
+
+    def grid_kinds(self) -> list[str]:
+        seen = {REASONS[reason][0] for row in self.detailed for reason in row.dropped.values()}
+        for row in self.detailed:
+            if len(row.dropped) < len(row.enrolled):
+                seen.add("counted" if row.outcome == "committed" else "uncommitted")
+            if row.regrouped.intersection(row.counted):
+                seen.add("regrouped")
+        return [kind for kind in KINDS if kind in seen]
+
+    def script_data(self) -> dict[str, Any]:
+        return script_data(self.detailed, self.names, self.measure)
+
+
+def _spread_chart(spreads: Sequence[Spread | None], if_alike: str) -> charts.Chart | None:
+    series = {
+        name: [getattr(spread, name) if spread else None for spread in spreads]
+        for name in ("highest", "median", "lowest")
+    }
+    if series["highest"] == series["lowest"]:
+        series = {if_alike: series["highest"]}
+    return charts.lines(series, "{:g}".format)

@@ -1,0 +1,174 @@
+"""What the report keeps of each round as the audit replays it."""
+
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+from msgspec import Struct
+
+from dppfl.audit.round_report import ModelCheck, RoundReport
+from dppfl.audit.verdict import RoundSet
+from dppfl.protocol.contract.state import Names, RoundRecord
+from dppfl.schemas.wire.reasons import DropReason, SkipReason
+from dppfl.schemas.wire.topics import LOGGED_TOPICS
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_LAST_MS = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // timedelta(milliseconds=1)
+
+
+class Spread(Struct, frozen=True):
+    lowest: float
+    median: float
+    highest: float
+
+    @classmethod
+    def of(cls, values: Collection[float]) -> "Spread | None":
+        return cls(min(values), statistics.median(values), max(values)) if values else None
+
+
+class CohortVerdict(Struct, frozen=True):
+    cohort: int  # From 1, in the ledger's order.
+    verdict: Literal["accepted", "rejected"]
+    score_alone: float | None
+    score_joined: float | None  # With the cohorts that were accepted before it.
+
+
+class RoundRow(Struct, frozen=True, kw_only=True):
+    """A closed round. These fields are the JSON format."""
+
+    round: int
+    outcome: str
+    skip_reason: SkipReason | None
+    began: datetime
+    validation_score: float | None
+    test_score: float | None
+    enrolled: Names
+    counted: Names
+    dropped: dict[str, DropReason]
+    groups: tuple[tuple[Names, ...], ...]
+    capped: Names
+    lost_members: Names
+    recovered_sums: int
+    unconfirmed_sums: int
+    holdout_score: float | None
+    cohorts: list[CohortVerdict]
+    reputation: Spread | None
+    epsilon: Spread | None
+    seconds: dict[str, float]
+    bytes: dict[str, int]
+    model: str
+    model_check: ModelCheck | None
+    missing_events: int
+
+    @property
+    def total_seconds(self) -> float:
+        return round(sum(self.seconds.values()), 3)
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.bytes.values())
+
+    @property
+    def regrouped(self) -> set[str]:
+        return {name for wave in self.groups[1:] for group in wave for name in group}
+
+
+@dataclass
+class ClientTotals:
+    rounds: int = 0
+    counted: int = 0
+    dropped: defaultdict[DropReason, RoundSet] = field(
+        default_factory=lambda: defaultdict(RoundSet)
+    )
+    reported_score: float | None = None  # The latest.
+
+
+class RunHistory:
+    """Give `add` to the audit as its `on_round`."""
+
+    def __init__(self) -> None:
+        self.rows: list[RoundRow] = []
+        self.clients: defaultdict[str, ClientTotals] = defaultdict(ClientTotals)
+        self.last_decision: datetime | None = None
+        self.initial_model: bytes | None = None
+
+    def add(self, report: RoundReport) -> None:
+        if decided := [each.sent_ms for each in report.timeline if each.standing == "recorded"]:
+            self.last_decision = _time(max(decided))
+        if report.number == 0:
+            self.initial_model = report.state.model_digest
+        if (record := report.record) is None:
+            return
+        state = report.state
+        # The state is the next round's already: it holds clients that enrolled during this one.
+        enrolled = {
+            n for n in state.clients if state.roster.parties[n].first_round <= record.number
+        }
+        enrolled.update(record.dropped, report.round.entrants)
+        self.rows.append(_row(report, record, enrolled))
+        for name in enrolled:
+            self.clients[name].rounds += 1
+        for name in record.counted:
+            self.clients[name].counted += 1
+        for name, reason in record.dropped.items():
+            self.clients[name].dropped[reason].add(record.number)
+        for name, entrant in report.round.entrants.items():
+            self.clients[name].reported_score = entrant.accuracy
+
+
+def _row(report: RoundReport, record: RoundRecord, enrolled: Collection[str]) -> RoundRow:
+    state, sent = report.state, report.event_bytes + report.vector_bytes
+    parties = state.roster.parties
+
+    def in_order(names: Iterable[str]) -> Names:
+        return _shared(sorted(names, key=lambda name: parties[name].index))
+
+    return RoundRow(
+        round=record.number,
+        outcome=record.outcome,
+        skip_reason=record.skip_reason,
+        began=_time(report.began_ms),
+        validation_score=record.score,
+        test_score=record.test_score,
+        enrolled=in_order(enrolled),
+        counted=in_order(record.counted),
+        dropped={name: record.dropped[name] for name in in_order(record.dropped)},
+        groups=tuple(tuple(map(_shared, wave)) for wave in record.waves),
+        capped=record.capped,
+        lost_members=record.lost_members,
+        recovered_sums=record.recovered_sums,
+        unconfirmed_sums=record.unconfirmed_sums,
+        holdout_score=report.gate.baseline if report.gate else None,
+        cohorts=_cohort_verdicts(report, record),
+        reputation=Spread.of([float(state.reputation(name)) for name in enrolled]),
+        epsilon=Spread.of([epsilon for epsilon, _ in state.standing.privacy_spent.values()]),
+        seconds=report.phase_seconds,
+        bytes={str(topic): sent[topic] for topic in LOGGED_TOPICS},
+        model=record.model.hex(),
+        model_check=report.model_check,
+        missing_events=report.missing_events,
+    )
+
+
+def _time(unix_ms: int) -> datetime:
+    return _EPOCH + timedelta(milliseconds=min(unix_ms, _LAST_MS))
+
+
+def _shared(names: Iterable[str]) -> Names:
+    """Every round decodes its own copy of each name, and a long run has millions."""
+    return tuple(map(sys.intern, names))
+
+
+def _cohort_verdicts(report: RoundReport, record: RoundRecord) -> list[CohortVerdict]:
+    if report.gate is None:
+        return []
+    numbers = {cohort: number for number, cohort in enumerate(report.state.roster.cohorts, 1)}
+    counted = set(record.counted)
+    return [
+        CohortVerdict(numbers[pool], "accepted" if pool[0] in counted else "rejected", *scores)
+        for pool, *scores in zip(report.pools, report.gate.alone, report.gate.joined, strict=True)
+    ]

@@ -1,0 +1,190 @@
+"""Where a run stands, from its ledger and the open round's events. It proves nothing."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dppfl.audit.log_files import read_log
+from dppfl.audit.replay.event_index import Stored
+from dppfl.audit.replay.ledger_walk import LedgerWalk
+from dppfl.audit.replay.rounds import standing_words
+from dppfl.audit.verdict import FailedAuditError, RoundSet, Verdict, printable
+from dppfl.protocol.contract.state import RoundRecord, Stage, State
+from dppfl.protocol.contract.statements import Verifier
+from dppfl.report.verdict_text import without_epsilon
+from dppfl.schemas.errors import RunError
+from dppfl.schemas.scores import score_words
+from dppfl.schemas.wire import events
+from dppfl.schemas.wire.envelope import Event, parse
+from dppfl.schemas.wire.reasons import RefusedError
+from dppfl.schemas.wire.topics import Topic
+from dppfl.storage.run_folder import RunFolder
+
+STATUS_FORMAT = 2
+MOST_NAMES_SHOWN = 12
+# The topic that each stage waits on.
+AWAITED_TOPIC = {
+    Stage.OPENING: Topic.OPEN,
+    Stage.READY: Topic.READY,
+    Stage.UPLOAD: Topic.UPLOAD,
+    Stage.SEALED: Topic.RECOVER,
+}
+
+
+class _Credulous(Verifier):
+    """Takes the committer's signature on an entry for the many signatures inside it."""
+
+    def authenticate(self, state: State, event: Event[Any], *, remember: bool = True) -> None:
+        return
+
+
+@dataclass
+class Status:
+    state: State
+    last_event_ms: int
+    last_committed: RoundRecord | None
+    skipped: RoundSet
+    abandoned: RoundSet
+    awaited: list[str] | None = None
+    result: RoundRecord | None = None  # Of the round whose model the run gives, if it ends now.
+
+    @property
+    def awaited_topic(self) -> Topic | None:
+        return None if self.state.standing.ending else AWAITED_TOPIC.get(self.state.round.stage)
+
+    def find_awaited(self, folder: RunFolder) -> None:
+        """Who has not yet sent what the open round's stage needs of them."""
+        state, topic, verifier = self.state, self.awaited_topic, Verifier()
+        if topic is None:
+            return
+        heard = set()
+        for _, raw in read_log(folder, Verdict(), [topic]):
+            try:
+                event = parse(raw)
+                is_current = (event.round, event.wave) == (state.round.number, state.round.wave)
+                if is_current and isinstance(event.payload, _ANSWERS[topic]):
+                    verifier.authenticate(state, event, remember=False)
+                    heard.add(event.sender)
+                    self.last_event_ms = max(self.last_event_ms, event.sent_ms)
+            except RefusedError:
+                continue
+        due = {
+            Topic.OPEN: state.charter.members,
+            Topic.READY: state.clients,
+            Topic.UPLOAD: tuple(state.group_of),
+            Topic.RECOVER: state.round.members,
+        }
+        self.awaited = [name for name in due[topic] if name not in heard]
+
+    def json(self) -> dict[str, Any]:
+        state, standing, last = self.state, self.state.standing, self.last_committed
+        is_going, result = standing.ending is None, self.result
+        return {
+            "format": STATUS_FORMAT,
+            "federation": state.charter.federation.hex(),
+            "ending": standing.ending,
+            "round": state.round.number if is_going else None,
+            "stage": state.round.stage if is_going else None,
+            "wave": state.round.wave if is_going else None,
+            "halt": state.round.halt,
+            "awaited": self.awaited,
+            "rounds": standing.rounds,
+            "rounds_committed": standing.committed,
+            "rounds_skipped": self.skipped.numbers(),
+            "abandoned_seals": self.abandoned.numbers(),
+            "clients": len(state.clients),
+            "counted": last.counted if last else (),
+            "score_name": state.charter.terms.score_name,
+            "accuracy": result and result.headline_score,
+            "validation_accuracy": result and result.score,
+            "test_accuracy": result and result.test_score,
+            "model_round": standing.result.round,
+            "model_digest": standing.result.digest.hex(),
+            "privacy_spent": standing.privacy_spent,
+            "last_event_ms": self.last_event_ms,
+        }
+
+    def lines(self) -> Iterator[str]:
+        state, standing, last = self.state, self.state.standing, self.last_committed
+        others = [f"; {self.skipped} skipped"] * bool(self.skipped)
+        others += [f"; {self.abandoned} abandoned"] * bool(self.abandoned)
+        yield f"Run         {standing_words(state)}"
+        if state.round.halt:
+            yield "            Only the operator can go on from here: see `dppfl abandon --help`."
+        if self.awaited is not None:
+            yield f"Awaited     {_some(self.awaited) or _NEXT[state.round.stage]}"
+        yield f"Rounds      {standing.committed} of {standing.rounds} committed{''.join(others)}"
+        if last:
+            yield f"Last model  {self._describe(last)}"
+        if self.result and self.result is not last:
+            yield f"Best model  {self._describe(self.result)}"
+        if record := state.record:
+            why = f" ({record.skip_reason.words})" if record.skip_reason else ""
+            if record is not last:
+                yield f"Last round  {record.number}: {record.outcome}{why}"
+            if left_out := [f"{name} ({reason.words})" for name, reason in record.dropped.items()]:
+                yield f"Left out    {_some(left_out)}"
+        if standing.privacy_spent:
+            epsilon, delta = map(max, zip(*standing.privacy_spent.values(), strict=True))
+            others_spent = f"; {without}" if (without := without_epsilon(state)) else ""
+            yield f"Privacy     at most ε = {epsilon:.3g} spent, at δ = {delta:g}{others_spent}"
+        yield f"Last event  {_ago(time.time() - self.last_event_ms / 1e3)}"
+        yield f"Federation  {state.charter.federation.hex()}"
+
+    def _describe(self, record: RoundRecord) -> str:
+        counted = f"{len(record.counted)} of {len({*record.counted, *record.dropped})} clients"
+        scores = score_words(self.state.charter.terms.score_name, record.score, record.test_score)
+        return printable(", ".join([f"round {record.number}: {counted} counted", *scores]))
+
+
+_ANSWERS: dict[Topic, tuple[type, ...]] = {
+    Topic.OPEN: (events.MemberKey,),
+    Topic.READY: (events.Ready, events.Decline),
+    Topic.UPLOAD: (events.Upload,),
+    Topic.RECOVER: (events.MaskSum,),
+}
+# Whose move it is once every party of the stage has answered.
+_NEXT = {
+    Stage.OPENING: "the coordinator, which opens the round once enough clients are there",
+    Stage.READY: "the members' receipts, then the coordinator",
+    Stage.UPLOAD: "the rest of the uploads' chunks, then the coordinator",
+    Stage.SEALED: "the rest of the mask sums, then the committer",
+}
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - MOST_NAMES_SHOWN
+    return ", ".join(names[:MOST_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+
+
+def _ago(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit} ago"
+    return f"{max(0.0, seconds):.0f} s ago"
+
+
+def read_status(folder: RunFolder) -> Status | None:
+    """None while the ledger has no entry."""
+    verdict, status = Verdict(), None
+    records = enumerate(read_log(folder, verdict, [Topic.LEDGER]), 1)
+    try:
+        walk = LedgerWalk(verdict.events, _Credulous())
+        for step in walk.steps(Stored(topic, number, raw) for number, (topic, raw) in records):
+            state = step.chain.state
+            status = status or Status(state, 0, None, RoundSet(), RoundSet())
+            status.state, status.last_event_ms = state, step.entry.sent_ms
+            if record := state.record:
+                if record.outcome == "committed":
+                    status.last_committed = record
+                    if record.number == state.standing.result.round:
+                        status.result = record
+                else:
+                    closed = status.skipped if record.outcome == "skipped" else status.abandoned
+                    closed.add(record.number)
+    except FailedAuditError as error:
+        verdict.fail(error.finding)
+    if verdict.failure:
+        raise RunError(f"the ledger does not hold: {printable(str(verdict.failure))}")
+    return status

@@ -1,0 +1,1 @@
+"""A federation whose parties each have a folder and a process."""

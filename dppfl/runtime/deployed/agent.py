@@ -1,0 +1,266 @@
+"""One agent in a process of its own, from its own folder."""
+
+import asyncio
+import contextlib
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+
+import structlog
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from dppfl.agents.base import Agent
+from dppfl.agents.coordinator import Coordinator
+from dppfl.bus.interface import Bus
+from dppfl.chaincode_adapter.interface import Ledger
+from dppfl.chaincode_adapter.replicated import ArbitratedLedger
+from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
+from dppfl.learning.load import description_of, load_task
+from dppfl.protocol.contract.chain import Chain
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.model import Model
+from dppfl.protocol.secure_sum.vectors import read_whole
+from dppfl.runtime.agent_factory import make_agent
+from dppfl.runtime.deployed.agent_folder import AgentFolder
+from dppfl.runtime.deployed.metrics import serving_metrics
+from dppfl.runtime.driver import Node
+from dppfl.runtime.founding import Start, require_moved
+from dppfl.runtime.reading import LedgerReader, remote_bus
+from dppfl.runtime.task.record import TaskRecord, settings_of
+from dppfl.schemas.errors import InputError, RunError
+from dppfl.schemas.scores import score_words
+from dppfl.schemas.settings.agent import AgentSettings
+from dppfl.schemas.task import Task
+from dppfl.schemas.wire.primitives import Role
+from dppfl.schemas.wire.reasons import Refusal
+from dppfl.storage.model_file import save_model
+from dppfl.storage.private import exclusive, make_private_folder
+from dppfl.storage.vector_folder import VectorFolder
+
+_ENROLMENT_POLL_S = 0.2
+_PROGRESS_S = 30.0
+
+
+class DeployedAgent:
+    def __init__(self, folder: AgentFolder, settings: AgentSettings) -> None:
+        self._folder, self._settings = folder, settings
+        self._signer, self._role = folder.signer, folder.subject.role
+        if self._role is Role.OPERATOR:
+            raise InputError(
+                f"{folder.root} is the operator's folder, and the operator runs no agent"
+            )
+        self._holds_model = self._role in (Role.CLIENT, Role.COMMITTER)
+        self._log = structlog.get_logger().bind(agent=self._signer.name)
+        self._vectors = VectorFolder(folder.state / "vectors", durable=False)
+        self._task: Task | None = None
+        self._node: Node | None = None
+        self._orders_due = 0
+        self._logged_round = 0
+        self._moved_at = time.time()
+
+    async def run(self) -> None:
+        """Returns at the run's end. Cancelling it loses nothing."""
+        folder, settings = self._folder, self._settings
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(exclusive(make_private_folder(folder.state)))
+            stack.enter_context(serving_metrics(settings.metrics, self._measure, self._trouble))
+            founding = Chain.begin(folder.genesis).state
+            self._log.info("starting", role=str(self._role), federation=folder.federation.hex())
+            if self._signer.name in founding.roster.parties:
+                await asyncio.to_thread(self._get_ready, founding)
+            self._reset_vectors()
+            bus = await stack.enter_async_context(
+                remote_bus(settings.bus, folder.federation, settings.broker)
+            )
+            if ledger := self._make_ledger(bus):
+                await ledger.start()
+                stack.push_async_callback(ledger.close)
+            self._node = Node(
+                genesis=folder.genesis,
+                make_agents=self._make_agents,
+                bus=bus,
+                vectors=self._vectors,
+                private=folder.state,
+                ledger=ledger,
+                relays=self._role is Role.COMMITTER,
+                until=self._is_done,
+                on_chain=self._ledger_moved,
+            )
+            stack.callback(asyncio.create_task(self._report_waits()).cancel)
+            self._finish(await self._node.run())
+
+    def _get_ready(self, state: State) -> None:
+        """Check this agent against the roster, and load its task."""
+        party, settings = state.roster.parties[self._signer.name], self._settings
+        if (party.role, party.public_key) != (self._role, self._folder.subject.public_key):
+            raise InputError(
+                f"{self._folder.certificate_file}: the ledger has another key or role for this name"
+            )
+        if not self._holds_model:
+            return
+        clients = sum(each.role is Role.CLIENT for each in state.roster.parties.values())
+        self._task = load_task(
+            settings,
+            clients=clients,
+            seed=state.rules.seed,
+            client=party.index if self._role is Role.CLIENT else None,
+            metadata=state.charter.metadata or None,
+            task_seed=state.charter.terms.task_seed,
+        )
+        frozen_files = [self._folder.frozen_weights, self._folder.run.model]
+        self._frozen = Start.joining(self._task, state.charter, frozen_files).frozen
+        if description := description_of(self._task):
+            self._log.info("loaded the task", task=description)
+        # A site's training is its own affair, so here a change is told and not refused.
+        record = TaskRecord(self._folder.state, settings_of(self._task))
+        if changes := record.changes():
+            self._log.warning("the task has changed since the last start", changes=changes)
+        record.save()
+
+    def _reset_vectors(self) -> None:
+        """They are a cache of the bus, written without syncing, so a crash may have torn them."""
+        shutil.rmtree(self._vectors.folder, ignore_errors=True)
+        if self._role is Role.COMMITTER:
+            shutil.copytree(self._folder.initial_model, self._vectors.folder)
+
+    def _make_ledger(self, bus: Bus) -> Ledger | None:
+        if self._settings.fabric is not None:
+            from dppfl.chaincode_adapter.fabric.extra import require_fabric_extra
+
+            require_fabric_extra()
+            from dppfl.chaincode_adapter.fabric.ledger import FabricLedger
+
+            return FabricLedger(self._settings.fabric, self._folder.federation)
+        if self._role is not Role.COMMITTER:
+            return None
+        state = self._folder.state
+        database = EmbeddedLedger(state / "ledger.sqlite")
+        return ArbitratedLedger(database, bus, self._signer, self._vectors, state / "proposals")
+
+    async def _make_agents(self, chain: Chain) -> Sequence[Agent]:
+        node, name = self._node, self._signer.name
+        assert node is not None
+        if name not in chain.state.roster.parties:
+            self._log.info("waiting to be enrolled")
+            while name not in node.intake.chain.state.roster.parties:
+                await asyncio.sleep(_ENROLMENT_POLL_S)
+        if self._holds_model and self._task is None:
+            await asyncio.to_thread(self._get_ready, node.intake.chain.state)
+        if chain.state.standing.ending:  # The operator may have asked for more rounds.
+            coming = await LedgerReader(node.bus, chain).with_waiting_orders()
+            self._orders_due = 0 if node.relays else coming.state.standing.orders
+        self._logged_round = chain.state.round.number - 1
+        self._log.info("running", round=chain.state.round.number)
+        agent = make_agent(
+            self._signer,
+            self._role,
+            chain,
+            node.verifier,
+            private=self._folder.state,
+            task=self._task,
+            willingness=self._settings.willingness,
+        )
+        return [agent]
+
+    def _is_revoked(self, state: State) -> bool:
+        party = state.roster.parties.get(self._signer.name)
+        return party is not None and party.revoked
+
+    def _is_done(self, state: State) -> bool:
+        standing = state.standing
+        if standing.ending is None or standing.orders < self._orders_due:
+            return self._is_revoked(state)
+        return not self._holds_model or self._vectors.has(standing.result)
+
+    def _ledger_moved(self, chain: Chain) -> None:
+        assert self._node is not None
+        state, record = chain.state, chain.state.record
+        self._moved_at = time.time()
+        if not self._node.agents:
+            return
+        if state.standing.ending is None:  # It must not be taken for the model of later rounds.
+            self._folder.run.model.unlink(missing_ok=True)
+        if state.round.halt:
+            self._log.error(
+                "the run has halted, and waits for the operator's `dppfl abandon`",
+                round=state.round.number,
+                reason=state.round.halt.words,
+            )
+        elif record is not None and record.number > self._logged_round:
+            self._logged_round = record.number
+            scores = score_words(state.charter.terms.score_name, record.score, record.test_score)
+            facts: dict[str, object] = {
+                "counted": len(record.counted),
+                "score": ", ".join(scores) or None,
+                "why": record.skip_reason,
+            }
+            if reason := record.dropped.get(self._signer.name):
+                facts["left_out"] = reason
+            known = {key: str(fact) for key, fact in facts.items() if fact is not None}
+            self._log.info(f"round {record.outcome}", round=record.number, **known)
+
+    async def _report_waits(self) -> None:
+        while True:
+            await asyncio.sleep(_PROGRESS_S)
+            if self._node is not None and time.time() - self._moved_at > _PROGRESS_S:
+                now = self._node.intake.chain.state.round
+                awaited = {"awaiting": names[:10]} if (names := self._awaited()) else {}
+                self._log.info("waiting", round=now.number, stage=str(now.stage), **awaited)
+
+    def _awaited(self) -> list[str]:
+        agents = self._node.agents if self._node else ()
+        return [name for each in agents if isinstance(each, Coordinator) for name in each.awaited]
+
+    def _finish(self, state: State) -> None:
+        standing = state.standing
+        if self._is_revoked(state):
+            raise RunError(f"the operator has revoked {self._signer.name}")
+        assert standing.ending is not None
+        path = self._folder.run.model
+        if self._holds_model and standing.committed:
+            model = Model(state.layout, read_whole(self._vectors, standing.result))
+            save_model(path, model, state.charter.metadata, self._frozen)
+            self._log.info("saved the model", round=standing.result.round, path=str(path))
+        if standing.ending.failed or not standing.committed:
+            raise RunError(
+                f"the run stopped with {standing.committed} of {standing.rounds} rounds committed: "
+                f"{standing.ending.words}. The operator's `dppfl amend` lets it go on"
+            )
+        require_moved(state, self._folder.genesis)
+        self._log.info("the run has ended", ending=str(standing.ending), rounds=standing.committed)
+
+    def _trouble(self) -> str | None:
+        if self._node is None or not self._node.bus.connected:
+            return "not connected to the broker"
+        if not self._node.agents:
+            return "not yet enrolled, or catching up with the ledger"
+        halt = self._node.intake.chain.state.round.halt
+        return f"the run has halted: {halt.words}" if halt else None
+
+    def _measure(self) -> Iterator[Metric]:
+        node = self._node
+        connected = node is not None and node.bus.connected
+        yield GaugeMetricFamily("dppfl_connected", "Whether the broker answers", connected)
+        if node is None:
+            return
+        state = node.intake.chain.state
+        counted = len(state.record.counted) if state.record else 0
+        for name, meaning, value in (
+            ("round", "The current round's number", state.round.number),
+            ("rounds_committed", "Rounds committed so far", state.standing.committed),
+            ("rounds_wanted", "Rounds that the run is to commit", state.standing.rounds),
+            (
+                "skips_in_a_row",
+                "Rounds skipped since the last commit",
+                state.standing.skips_in_a_row,
+            ),
+            ("clients_enrolled", "Clients that may take part", len(state.clients)),
+            ("clients_counted", "Clients counted in the last round", counted),
+            ("ledger_height", "Decisions on the ledger", node.intake.chain.height),
+            ("ledger_moved_timestamp_seconds", "When the last one was read", self._moved_at),
+        ):
+            yield GaugeMetricFamily(f"dppfl_{name}", meaning, value)
+        refused = CounterMetricFamily("dppfl_refused_records", "Records skipped", labels=["reason"])
+        for reason in Refusal:
+            refused.add_metric([reason], node.intake.refused[reason])
+        yield refused

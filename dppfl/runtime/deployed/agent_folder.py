@@ -1,0 +1,183 @@
+"""One deployed party's folder: its key, its certificate, its settings and its working state."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+
+from dppfl.protocol.contract.certificates import Subject, fingerprint, read_certificate
+from dppfl.protocol.contract.chain import Chain
+from dppfl.runtime.task import frozen_weights
+from dppfl.schemas.errors import InputError
+from dppfl.schemas.settings.agent import AGENT_FORMAT, AgentSettings
+from dppfl.schemas.settings.run import convert_settings, merged, read_toml
+from dppfl.schemas.settings.unused import refuse_unused
+from dppfl.schemas.wire.envelope import Signer
+from dppfl.schemas.wire.primitives import OPERATOR
+from dppfl.schemas.wire.reasons import RefusedError
+from dppfl.storage.run_folder import RunFolder, write_atomically
+
+_COMMAND_WAIT_S = 15
+
+
+def is_agent_folder(path: Path) -> bool:
+    return AgentFolder(path).settings_file.is_file()
+
+
+@dataclass(frozen=True)
+class AgentFolder:
+    root: Path
+
+    @property
+    def settings_file(self) -> Path:
+        return self.root / "agent.toml"
+
+    @property
+    def key_file(self) -> Path:
+        return self.root / "key.pem"
+
+    @property
+    def certificate_file(self) -> Path:
+        return self.root / "certificate.pem"
+
+    @property
+    def authority_file(self) -> Path:
+        return self.root / "authority.pem"
+
+    @property
+    def initial_model(self) -> Path:
+        return self.root / "initial-model"
+
+    @property
+    def frozen_weights(self) -> Path:
+        return self.root / frozen_weights.FILE_NAME
+
+    @property
+    def state(self) -> Path:
+        return self.root / "state"
+
+    @property
+    def run(self) -> RunFolder:
+        """The public part: the genesis, the final model, and any copy of the log."""
+        return RunFolder(self.root / "run")
+
+    def written_settings(self) -> dict[str, Any]:
+        if not self.settings_file.is_file():
+            found = sorted(path.parent for path in self.root.glob(f"*/{self.settings_file.name}"))
+            hint = f"name one such as {found[0]}" if found else "`dppfl init` makes them"
+            raise InputError(f"{self.root} is no agent's folder, as it has no agent.toml: {hint}")
+        given = read_toml(self.settings_file)
+        if (version := given.pop("agent_format", None)) != AGENT_FORMAT:
+            raise InputError(f"{self.settings_file} has agent_format {version}, not {AGENT_FORMAT}")
+        return given
+
+    def settings(self, overrides: Mapping[str, Any] | None = None) -> AgentSettings:
+        given = self.written_settings()
+        try:
+            return convert_settings(merged(given, overrides or {}), AgentSettings)
+        except InputError as error:
+            raise InputError(f"{self.settings_file}: {error}") from None
+
+    def refuse_unused(self, unused: Iterable[tuple[str, str]]) -> None:
+        given = self.written_settings()
+        try:
+            refuse_unused(given, unused)
+        except InputError as error:
+            raise InputError(f"{self.settings_file}: {error}") from None
+
+    def command_settings(self) -> AgentSettings:
+        """For a command that someone waits on, which must not wait for the broker for ever."""
+        return self.settings(
+            {"broker": {"wait_s": self.settings().broker.wait_s or _COMMAND_WAIT_S}}
+        )
+
+    @cached_property
+    def authority(self) -> bytes:
+        return _read_certificate(self.authority_file)
+
+    @cached_property
+    def federation(self) -> bytes:
+        return fingerprint(self.authority)
+
+    @cached_property
+    def genesis(self) -> bytes:
+        path = self.run.genesis
+        try:
+            genesis = path.read_bytes()
+            federation = Chain.begin(genesis).state.charter.federation
+        except (OSError, RefusedError) as error:
+            raise InputError(f"cannot read the genesis {path}: {error}") from None
+        if federation != self.federation:
+            raise InputError(f"{path} and {self.authority_file} are of different federations")
+        return genesis
+
+    @cached_property
+    def subject(self) -> Subject:
+        path = self.certificate_file
+        try:
+            subject = read_certificate(_read_certificate(path), self.authority)
+        except RefusedError as refusal:
+            raise InputError(f"{path}: {refusal}") from None
+        if subject.expires < datetime.now(UTC):
+            raise InputError(
+                f"the certificate {path} expired on {subject.expires:%Y-%m-%d %H:%M} UTC: "
+                "the operator renews it with `dppfl issue`"
+            )
+        return subject
+
+    @cached_property
+    def signer(self) -> Signer:
+        key, wanted = self.read_key(), self.subject.public_key
+        if not isinstance(key, Ed25519PrivateKey) or key.public_key().public_bytes_raw() != wanted:
+            raise InputError(f"{self.key_file} is not the key of {self.certificate_file}")
+        return Signer(self.federation, self.subject.name, key)
+
+    def read_key(self) -> PrivateKeyTypes:
+        path = self.key_file
+        if not path.exists():
+            raise InputError(f"{path} is missing: it is the key that `dppfl request` made")
+        require_private(path)
+        try:
+            return serialization.load_pem_private_key(path.read_bytes(), None)
+        except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
+            raise InputError(f"cannot read {path} as an unencrypted key in PEM: {error}") from None
+
+    def write_key(self, key: PrivateKeyTypes) -> None:
+        pem = key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+        write_atomically(self.key_file, pem, 0o600)
+
+
+def operator_folder(path: Path) -> AgentFolder:
+    """The folder that `dppfl init` made stands for the operator's folder within it."""
+    return AgentFolder(path / OPERATOR if is_agent_folder(path / OPERATOR) else path)
+
+
+def require_private(path: Path | str | None) -> None:
+    if path is not None and os.access(path, os.F_OK) and Path(path).stat().st_mode & 0o077:
+        raise InputError(f"{path} is secret, but others may read it: chmod 600 {path}")
+
+
+def write_certificate(path: Path, certificate: bytes) -> None:
+    pem = x509.load_der_x509_certificate(certificate).public_bytes(serialization.Encoding.PEM)
+    write_atomically(path, pem)
+
+
+def _read_certificate(path: Path) -> bytes:
+    try:
+        certificate = x509.load_pem_x509_certificate(path.read_bytes())
+    except (OSError, ValueError, x509.InvalidVersion) as error:
+        raise InputError(f"cannot read {path} as a certificate in PEM: {error}") from None
+    return certificate.public_bytes(serialization.Encoding.DER)

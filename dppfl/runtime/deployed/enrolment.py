@@ -1,0 +1,164 @@
+"""Signing requests: a party makes its own key, and the operator only ever sees the public half."""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from dppfl.identity.authority import VALID_DAYS, Authority, new_key
+from dppfl.runtime.deployed.agent_folder import AgentFolder, write_certificate
+from dppfl.schemas.errors import InputError
+from dppfl.schemas.limits import NAME_PATTERN
+from dppfl.schemas.wire.primitives import OPERATOR, Role
+from dppfl.storage.private import make_private_folder
+
+BROKER, BRIDGE = "broker", "bridge"  # They have certificates for TLS, but no voice in the protocol.
+AGENT_ROLES = tuple(role.value for role in Role if role is not Role.OPERATOR)
+_MAX_REQUEST_BYTES = 64 * 1024
+
+_Key = Ed25519PrivateKey | ec.EllipticCurvePrivateKey
+
+
+@dataclass(frozen=True)
+class Applicant:
+    name: str
+    role: str
+    public_key: Ed25519PublicKey | ec.EllipticCurvePublicKey
+    hosts: tuple[str, ...] = ()
+    key: _Key | None = field(default=None, repr=False)  # Known only where it was made.
+
+    def __post_init__(self) -> None:
+        if not re.match(NAME_PATTERN, self.name) or self.name.lower() == OPERATOR:
+            raise InputError(
+                f"{self.name!r:.80} cannot be a party's name: use up to 64 letters, digits and ._-"
+            )
+        if self.role not in (*AGENT_ROLES, BROKER, BRIDGE):
+            raise InputError(f"{self.name} asks for the unknown role {self.role!r:.40}")
+        if bool(self.hosts) != (self.role == BROKER):
+            raise InputError(
+                f"{self.name}: a broker's certificate, and no other, names hosts (--host)"
+            )
+        if isinstance(self.public_key, Ed25519PublicKey) != (self.role in AGENT_ROLES):
+            raise InputError(f"{self.name}: agents need Ed25519 keys, brokers and bridges ECDSA")
+
+    @classmethod
+    def new(
+        cls, name: str, role: str, hosts: Sequence[str] = (), key: _Key | None = None
+    ) -> "Applicant":
+        # Kafka cannot read an Ed25519 key from PEM.
+        key = key or (new_key() if role in AGENT_ROLES else ec.generate_private_key(ec.SECP256R1()))
+        return cls(name, role, key.public_key(), tuple(hosts), key)
+
+    @classmethod
+    def read(cls, path: Path) -> "Applicant":
+        try:
+            with path.open("rb") as file:
+                request = x509.load_pem_x509_csr(file.read(_MAX_REQUEST_BYTES))
+            key = request.public_key()
+            if not isinstance(key, Ed25519PublicKey | ec.EllipticCurvePublicKey):
+                raise ValueError("its key is neither Ed25519 nor ECDSA")
+            if not request.is_signature_valid:
+                raise ValueError("its own key did not sign it")
+            names = request.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+            roles = request.subject.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)
+            if len(names) != 1 or len(roles) != 1:
+                raise ValueError("its subject needs one name (CN) and one role (OU)")
+            hosts = tuple(
+                str(host.value)
+                for extension in request.extensions
+                if isinstance(extension.value, x509.SubjectAlternativeName)
+                for host in extension.value
+            )
+            return cls(str(names[0].value), str(roles[0].value), key, hosts)
+        except (OSError, ValueError, UnsupportedAlgorithm, x509.InvalidVersion) as error:
+            raise InputError(f"cannot use {path} as a signing request: {error}") from None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({', '.join((self.role, *self.hosts))})"
+
+    def request(self) -> bytes:
+        assert self.key is not None
+        builder = x509.CertificateSigningRequestBuilder().subject_name(self._subject())
+        if self.hosts:
+            builder = builder.add_extension(self._host_names(), critical=False)
+        digest = None if isinstance(self.key, Ed25519PrivateKey) else hashes.SHA256()
+        return builder.sign(self.key, digest).public_bytes(Encoding.PEM)
+
+    def certificate(self, authority: Authority, days: float = VALID_DAYS) -> bytes:
+        if isinstance(self.public_key, Ed25519PublicKey):
+            return authority.issue(self.name, Role(self.role), self.public_key, days=days)
+        now = datetime.now(UTC)
+        usages = [ExtendedKeyUsageOID.CLIENT_AUTH]  # Kafka's brokers are one another's clients.
+        issuer = x509.load_der_x509_certificate(authority.certificate).subject
+        builder = x509.CertificateBuilder(
+            issuer,
+            self._subject(),
+            self.public_key,
+            x509.random_serial_number(),
+            (now - timedelta(days=1)).replace(tzinfo=None),
+            (now + timedelta(days=days)).replace(tzinfo=None),
+        )
+        if self.hosts:
+            usages.append(ExtendedKeyUsageOID.SERVER_AUTH)
+            builder = builder.add_extension(self._host_names(), critical=False)
+        issuer_key = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key())
+        builder = builder.add_extension(x509.ExtendedKeyUsage(usages), critical=False)
+        builder = builder.add_extension(issuer_key, critical=False)
+        return builder.sign(authority.key, None).public_bytes(Encoding.DER)
+
+    def write_identity(self, root: Path, authority: Authority, certificate: bytes) -> AgentFolder:
+        folder = AgentFolder(make_private_folder(root))
+        if self.key is not None:
+            folder.write_key(self.key)
+        write_certificate(folder.certificate_file, certificate)
+        write_certificate(folder.authority_file, authority.certificate)
+        return folder
+
+    def _subject(self) -> x509.Name:
+        unit = x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, self.role)
+        return x509.Name([unit, x509.NameAttribute(NameOID.COMMON_NAME, self.name)])
+
+    def _host_names(self) -> x509.SubjectAlternativeName:
+        return x509.SubjectAlternativeName([_host_name(host) for host in self.hosts])
+
+
+def _host_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,253}", host):
+            raise InputError(f"{host!r:.80} is not a host's name or address") from None
+        return x509.DNSName(host)
+
+
+def make_request(root: Path, name: str, role: str, hosts: Sequence[str]) -> Path:
+    """A folder that has a key already keeps it, so that the request renews its certificate."""
+    folder = AgentFolder(root)
+    key = folder.read_key() if folder.key_file.exists() else None
+    if key is not None and not isinstance(key, _Key):
+        raise InputError(f"{folder.key_file} is neither an Ed25519 nor an ECDSA key")
+    applicant = Applicant.new(name, role, hosts, key)
+    request, path = applicant.request(), root / f"{name}.csr"
+    make_private_folder(root)
+    if key is None:
+        assert applicant.key is not None
+        folder.write_key(applicant.key)
+    path.write_bytes(request)
+    return path
+
+
+def authority_in(folder: AgentFolder) -> Authority:
+    folder.settings()
+    if folder.subject.role is not Role.OPERATOR:
+        raise InputError(f"{folder.root} is a {folder.subject.role}'s folder, not the operator's")
+    return Authority(folder.signer.key, folder.authority)

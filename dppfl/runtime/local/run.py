@@ -1,0 +1,209 @@
+"""A whole federation in one process."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from dppfl.agents.base import Agent, Note
+from dppfl.agents.coordinator import Coordinator
+from dppfl.agents.dropout import Dropout
+from dppfl.bus.disk import DiskBus
+from dppfl.bus.interface import Bus
+from dppfl.chaincode_adapter.fabric.extra import require_fabric_extra
+from dppfl.chaincode_adapter.interface import Ledger
+from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
+from dppfl.protocol.contract.chain import Chain
+from dppfl.protocol.contract.state import Stage, State
+from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.model import Model
+from dppfl.protocol.secure_sum.vectors import read_whole
+from dppfl.runtime.agent_factory import make_agent
+from dppfl.runtime.clock import unix_ms
+from dppfl.runtime.driver import Node, has_ended
+from dppfl.runtime.founding import Start
+from dppfl.runtime.local.folder import LocalFederation, disk_warning, save_settings
+from dppfl.runtime.local.history import History, PastRound
+from dppfl.runtime.reading import LedgerReader
+from dppfl.runtime.task.record import TaskRecord, settings_of
+from dppfl.schemas.errors import InputError, RunError
+from dppfl.schemas.settings.run import Settings
+from dppfl.schemas.task import Task
+from dppfl.schemas.wire.decisions import Amend, Order, Retime
+from dppfl.schemas.wire.primitives import OPERATOR, Role
+from dppfl.schemas.wire.topics import Topic
+from dppfl.storage.model_file import save_model
+from dppfl.storage.vector_folder import VectorFolder
+
+
+class Observer(Protocol):
+    def began(self, state: State, awaited: Callable[[], list[str]]) -> None: ...
+
+    def moved(self, state: State) -> None: ...
+
+    def closed(self, past: PastRound, state: State) -> None: ...
+
+    def noted(self, agent: str, note: Note) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
+@dataclass(frozen=True, repr=False)
+class Outcome:
+    state: State
+    model: Model
+    rounds: list[PastRound]
+
+
+def make_ledger(federation: LocalFederation, settings: Settings, verifier: Verifier) -> Ledger:
+    if settings.fabric is None:
+        return EmbeddedLedger(federation.folder.ledger, verifier)
+    require_fabric_extra()
+    from dppfl.chaincode_adapter.fabric.ledger import FabricLedger
+
+    return FabricLedger(settings.fabric, federation.signers[OPERATOR].federation)
+
+
+@contextlib.asynccontextmanager
+async def open_bus(federation: LocalFederation, settings: Settings) -> AsyncIterator[Bus]:
+    if settings.bus is not None:
+        from dppfl.runtime.mirror import mirrored_bus
+
+        async with mirrored_bus(federation, settings) as remote:
+            yield remote
+        return
+    bus = DiskBus(federation.folder.log)
+    try:
+        await bus.start()
+        yield bus
+    finally:
+        await bus.close()
+
+
+class LocalRun:
+    def __init__(
+        self,
+        federation: LocalFederation,
+        settings: Settings,
+        task: Task,
+        start: Start,
+        observer: Observer,
+    ) -> None:
+        self._federation, self._settings, self._observer = federation, settings, observer
+        self._task, self._start, self._task_settings = task, start, settings_of(task)
+        self._vectors = VectorFolder(federation.folder.vectors)
+        self._history = History(federation.private)
+        self._began = False
+
+    async def run(self) -> Outcome:
+        federation, settings, verifier = self._federation, self._settings, Verifier()
+        async with contextlib.AsyncExitStack() as stack:
+            bus = await stack.enter_async_context(open_bus(federation, settings))
+            ledger = make_ledger(federation, settings, verifier)
+            await ledger.start()
+            stack.push_async_callback(ledger.close)
+            node = Node(
+                genesis=federation.genesis,
+                make_agents=lambda chain: self._make_agents(chain, verifier, bus),
+                bus=bus,
+                vectors=self._vectors,
+                private=federation.private,
+                ledger=ledger,
+                relays=True,
+                vectors_travel=settings.bus is not None,
+                keeps_vectors=True,
+                verifier=verifier,
+                dropouts=self._dropouts(),
+                until=lambda state: has_ended(state) or state.round.stage is Stage.HALTED,
+                on_chain=self._ledger_moved,
+                on_note=self._observer.noted,
+            )
+            state = await node.run()
+        model = Model(state.layout, read_whole(self._vectors, state.standing.result))
+        if state.standing.committed:
+            save_model(federation.folder.model, model, state.charter.metadata, self._start.frozen)
+        if state.standing.ending and state.standing.rounds != settings.rounds:
+            raise RunError(
+                f"the run ended before the order for {settings.rounds} rounds took effect:"
+                " run it again with --extend"
+            )
+        return Outcome(state, model, self._history.rounds)
+
+    async def _prepare(self, chain: Chain, bus: Bus) -> None:
+        """Refuse to run a finished run again, and put any change of terms to the ledger."""
+        settings, standing, folder = self._settings, chain.state.standing, self._federation.folder
+        lost = [ref for ref in standing.kept if not self._vectors.has(ref)]
+        if lost and settings.bus is None:  # A broker would send them again.
+            raise InputError(f"the run cannot go on without {self._vectors.path(lost[0])}")
+        succeeded = standing.ending is not None and not standing.ending.failed
+        if succeeded and settings.rounds == standing.rounds and not folder.model.exists():
+            return  # Only the model's file is still to be written.
+        if settings.extend and settings.rounds <= standing.committed:
+            raise InputError(f"rounds: the run has committed {standing.committed}; ask for more")
+        if succeeded and not settings.extend:
+            raise InputError(
+                f"{folder.root} holds a finished run. Name a new folder, or add --extend"
+                " and more --rounds to go on with it"
+            )
+        self._record_task()
+        save_settings(folder, settings)
+        if folder.model.exists():  # Kept, but not to be taken for the model of the rounds to come.
+            folder.model.replace(folder.model.with_stem(f"model-round-{standing.result.round}"))
+        # An order such as `dppfl abandon` may be waiting, and has taken the next number.
+        coming = (await LedgerReader(bus, chain).with_waiting_orders()).state.standing
+        order: Order = Retime(coming.orders + 1, settings.deadlines)
+        if coming.ending or settings.rounds != coming.rounds:
+            order = Amend(order.sequence, settings.rounds, settings.deadlines)
+        elif settings.deadlines == coming.deadlines:
+            return
+        signed = self._federation.signers[OPERATOR].sign(order, round=0, sent_ms=unix_ms())
+        await bus.publish(Topic.OPERATOR, OPERATOR, [signed.raw])
+
+    def _record_task(self) -> None:
+        record = TaskRecord(self._federation.private, self._task_settings)
+        if (changes := record.changes()) and not self._settings.extend:
+            raise InputError(
+                f"{self._federation.folder.root} holds a run of another task: {', '.join(changes)}."
+                " Add --extend to go on with this one, or name a new folder for a new run"
+            )
+        record.save()
+
+    async def _make_agents(self, chain: Chain, verifier: Verifier, bus: Bus) -> Sequence[Agent]:
+        federation, state = self._federation, chain.state
+        await self._prepare(chain, bus)
+        agents = [
+            make_agent(
+                federation.signers[name],
+                party.role,
+                chain,
+                verifier,
+                private=federation.private,
+                task=self._task,
+                willingness=self._settings.willingness.get(name),
+            )
+            for name, party in state.roster.parties.items()
+            if party.role is not Role.OPERATOR and name in federation.signers
+        ]
+        [coordinator] = [agent for agent in agents if isinstance(agent, Coordinator)]
+        self._observer.began(state, lambda: coordinator.awaited)
+        if warning := disk_warning(federation.folder.root, state):
+            self._observer.warn(warning)
+        self._history.begin()
+        self._began = True
+        return agents
+
+    def _dropouts(self) -> dict[str, Dropout]:
+        chances = {"client-": self._settings.dropout, "member-": self._settings.member_dropout}
+        return {
+            name: Dropout(name, chance)
+            for prefix, chance in chances.items()
+            for name in self._federation.signers
+            if chance and name.startswith(prefix)
+        }
+
+    def _ledger_moved(self, chain: Chain) -> None:
+        past = self._history.note(chain.state)
+        if self._began:
+            if past:
+                self._observer.closed(past, chain.state)
+            self._observer.moved(chain.state)

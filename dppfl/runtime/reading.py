@@ -1,0 +1,97 @@
+"""Reading a bus up to a given point, and the ledger and the operator's orders from it."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from dppfl.agents.node.intake import Intake
+from dppfl.bus.connect import make_bus
+from dppfl.bus.interface import Bus, Partition, Positions, Record
+from dppfl.protocol.contract.chain import Chain
+from dppfl.protocol.contract.statements import Verifier
+from dppfl.runtime.bookmark import Bookmark
+from dppfl.runtime.courier import Courier, is_chunk
+from dppfl.runtime.deployed.agent_folder import require_private
+from dppfl.schemas.settings.bus import BusSettings
+from dppfl.schemas.wire.decisions import Order
+from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.reasons import RefusedError
+from dppfl.schemas.wire.topics import Topic
+from dppfl.storage.vector_folder import VectorFolder
+
+
+@contextlib.asynccontextmanager
+async def remote_bus(url: str, federation: bytes, settings: BusSettings) -> AsyncIterator[Bus]:
+    require_private(settings.key_file)
+    require_private(settings.password_file)
+    bus = make_bus(url, federation.hex(), settings)
+    try:
+        await bus.start()
+        yield bus
+    finally:
+        await bus.close()
+
+
+async def read_between(bus: Bus, start: Positions, ends: Positions) -> AsyncGenerator[Record, None]:
+    behind = {partition for partition, end in ends.items() if start.get(partition, 0) < end}
+    if not behind:
+        return
+    async with contextlib.aclosing(bus.read({topic for topic, _ in behind}, start)) as batches:
+        while behind:
+            for record in await anext(batches):
+                if record.partition in behind:
+                    if record.next_position >= ends[record.partition]:
+                        behind.remove(record.partition)
+                    yield record
+
+
+class LedgerReader:
+    """For those who run no agent: each call reads on from where the last one stopped."""
+
+    def __init__(self, bus: Bus, chain: Chain, bookmark: Bookmark | None = None) -> None:
+        """With a bookmark, `chain` is the bookmark's own, and the next reader starts from here."""
+        self._bus, self._bookmark = bus, bookmark
+        self._intake = Intake(chain, Verifier())
+        # It expects no vector, so it writes none; it only joins the pieces of large events.
+        self._courier = Courier(VectorFolder(Path()), self._intake.refused)
+        self._positions: dict[Partition, int] = bookmark.positions if bookmark else {}
+
+    async def chain(self) -> Chain:
+        ends = await self._bus.ends([Topic.LEDGER])
+        async for record in read_between(self._bus, dict(self._positions), ends):
+            self._take_entry(record)
+        if self._bookmark:
+            self._bookmark.save(self._intake.chain)
+        return self._intake.chain
+
+    async def follow(self) -> AsyncGenerator[Chain, None]:
+        """The chain after each new entry, for ever."""
+        async with contextlib.aclosing(self._bus.read([Topic.LEDGER], self._positions)) as batches:
+            async for batch in batches:
+                for record in batch:
+                    if self._take_entry(record):
+                        yield self._intake.chain
+
+    async def with_waiting_orders(self) -> Chain:
+        """The chain as it will be once the committer has recorded the orders on their way."""
+        chain = self._intake.chain
+        async for record in read_between(self._bus, {}, await self._bus.ends([Topic.OPERATOR])):
+            if (event := self._event(record)) and isinstance(event.payload, Order):
+                with contextlib.suppress(RefusedError):
+                    chain = chain.extended(event.raw, Verifier())
+        return chain
+
+    def _take_entry(self, record: Record) -> bool:
+        if (event := self._event(record)) is None:  # Perhaps a piece of an entry still to come.
+            return False
+        self._positions[record.partition] = record.next_position
+        return bool(self._intake.admit(event))
+
+    def _event(self, record: Record) -> Event[Any] | None:
+        content: object = record.value
+        if is_chunk(record.value):
+            content = self._courier.take(record, self._intake.chain.state)
+        if not isinstance(content, bytes):
+            return None
+        return self._intake.screen(record.partition[0], content)

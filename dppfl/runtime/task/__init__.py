@@ -1,0 +1,1 @@
+"""What a running agent does about its user's task."""

@@ -1,0 +1,102 @@
+"""Looks for secrets where none may be, and for memory that outlives its round."""
+
+import gc
+import re
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from types import FunctionType, ModuleType
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from dppfl.agents.node.intake import Intake
+from dppfl.protocol.contract.chain import Chain
+from dppfl.protocol.contract.state import State
+from dppfl.schemas.wire.envelope import Signer
+from dppfl.schemas.wire.primitives import Role
+from dppfl.soak.invariants.names import BOUNDED_MEMORY, NO_SECRETS
+from dppfl.soak.simulator.clock import demand
+from dppfl.soak.simulator.host import Host, World
+from dppfl.soak.simulator.network import Parcel
+from dppfl.soak.simulator.shared import SharedVerifier
+from dppfl.soak.simulator.task import DiceTask
+
+_WINDOW = 8  # Any eight bytes of a secret give it away, and no chance match is to be feared.
+_BATCH_BYTES = 1 << 22
+_SPARE_OBJECTS = 30  # For counters of refusals, and the last of a few values.
+_NOT_ITS_OWN = (State, Chain, Signer, DiceTask, type, Enum, FunctionType, ModuleType)
+
+
+def check_secrets(world: World) -> None:
+    witness, cast = world.witness, world.cast
+    keys = list(witness.round_keys.values())
+    keys += [signer.key.private_bytes_raw() for signer in cast.signers.values()]
+    seeds = [
+        s for name, drawn in witness.drawn.items() if cast.roles[name] is Role.CLIENT for s in drawn
+    ]
+    updates = []
+    for secrets in witness.rounds.values():
+        seeds += [seed for job, _ in secrets.uploads for seed in (*job.added, *job.subtracted)]
+        updates += [local.flat[0] for local in secrets.updates.values()]
+    everything = keys + seeds + [update.tobytes() for update in updates]
+
+    logs = [*world.broker.partitions(world.broker.logs), world.ledger.log]
+    sent = {r.data.tobytes() if isinstance(r, Parcel) else r for log in logs for r in log.records}
+    demand(not _holds_any(sent, everything), NO_SECRETS, "a secret is on the bus or the ledger")
+    demand(not _holds_any(witness.written, seeds), NO_SECRETS, "a member wrote a seed to disk")
+    if notes := " ".join(witness.notes):
+        spellings = (text for secret in keys + seeds for text in (secret.hex(), repr(secret)[2:-1]))
+        numbers = {f"{float(number):.6f}" for number in re.findall(r"\d+\.\d{6,}", notes)}
+        leaked = any(text in notes for text in spellings) or any(
+            f"{abs(value):.6f}" in numbers for update in updates for value in update
+        )
+        demand(not leaked, NO_SECRETS, "a secret is in an agent's own log")
+
+
+def _holds_any(records: Iterable[bytes], secrets: list[bytes]) -> bool:
+    marks = np.frombuffer(b"".join(secret[:_WINDOW] for secret in secrets), np.uint64)
+    sieve = np.zeros(1 << 22, bool)
+    sieve[marks % len(sieve)] = True
+    for batch in _batches(records):
+        windows = np.ndarray(max(0, len(batch) - _WINDOW + 1), np.uint64, batch, strides=(1,))
+        if np.isin(windows[sieve[windows & (len(sieve) - 1)]], marks).any():
+            return True
+    return False
+
+
+def _batches(records: Iterable[bytes]) -> Iterator[bytes]:
+    batch = bytearray()
+    for record in records:
+        batch += record
+        if len(batch) > _BATCH_BYTES:
+            yield bytes(batch)
+            batch.clear()
+    yield bytes(batch)
+
+
+def check_memory(host: Host, secrets: set[bytes]) -> None:
+    """When the run has ended, an agent must hold no more than one that has only just started."""
+    assert host.agent is not None
+    chain, verifier = host.intake.chain, SharedVerifier()
+    newborn = host.make_agent(chain, verifier)
+    newborn.step(chain, host.now())
+    held = _reachable(host.agent, host.intake)
+    kept = any(
+        isinstance(each, X25519PrivateKey) or (isinstance(each, bytes) and each in secrets)
+        for each in held
+    )
+    demand(not kept, NO_SECRETS, f"{host.name} holds a secret of a closed round in memory")
+    extra = len(held) - len(_reachable(newborn, Intake(chain, verifier)))
+    problem = f"{host.name} holds {extra} objects of closed rounds"
+    demand(extra <= _SPARE_OBJECTS, BOUNDED_MEMORY, problem)
+
+
+def _reachable(*roots: object) -> list[object]:
+    found: dict[int, object] = {}
+    pending = list(roots)
+    while pending:
+        each = pending.pop()
+        if id(each) not in found and not isinstance(each, _NOT_ITS_OWN):
+            found[id(each)] = each
+            pending += gc.get_referents(each)
+    return [each for each in found.values() if not isinstance(each, str)]

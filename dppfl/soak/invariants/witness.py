@@ -1,0 +1,187 @@
+"""Sees every secret, job and effect, and checks what can be checked as it happens."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from dppfl.agents.base import (
+    Agent,
+    Done,
+    Effect,
+    Entropy,
+    Input,
+    Job,
+    Note,
+    Publish,
+    Remember,
+    Submit,
+)
+from dppfl.agents.jobs.task_jobs import Trained
+from dppfl.agents.jobs.vector_jobs import MaskUpdate, SumMasks
+from dppfl.agents.member import Member
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.model import Model
+from dppfl.protocol.secure_sum.vectors import Bytes, MemoryVectors
+from dppfl.schemas.wire import decisions, events
+from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.reasons import Refusal, RefusedError
+from dppfl.soak.invariants import names as invariants
+from dppfl.soak.simulator.clock import Clock, demand
+from dppfl.soak.simulator.network import Ledger
+from dppfl.soak.simulator.parties import Cast
+from dppfl.soak.simulator.shared import parse_once
+
+# A restart or a second copy repeats a decision, and a revocation may overtake one.
+_RACES = (Refusal.WRONG_STEP, Refusal.REVOKED)
+
+
+@dataclass
+class RoundSecrets:
+    """All that honest parties made in one round, whether or not it reached the bus."""
+
+    readies: list[Event[events.Ready]] = field(default_factory=list)
+    updates: dict[bytes, Model] = field(default_factory=dict)  # By announcement.
+    uploads: list[tuple[MaskUpdate, Bytes]] = field(default_factory=list)
+    mask_sums: list[SumMasks] = field(default_factory=list)
+    announced_keys: dict[str, bytes] = field(default_factory=dict)
+
+
+class Witness:
+    def __init__(self, clock: Clock, cast: Cast, ledger: Ledger) -> None:
+        self.rounds: defaultdict[int, RoundSecrets] = defaultdict(RoundSecrets)
+        self.drawn: defaultdict[str, list[bytes]] = defaultdict(list)  # Each party's randomness.
+        self.round_keys: dict[bytes, bytes] = {}  # Members' private keys, by public key.
+        self.written: list[bytes] = []  # What members put on disk.
+        self.notes: list[str] = []
+        self.entries: list[Event[events.Entry]] = []
+        self.seals: dict[int, State] = {}
+        self.spoilt: set[int] = set()  # Rounds in which someone lied about a vector.
+        self.lies: set[bytes] = set()
+        self._clock, self._cast, self._ledger = clock, cast, ledger
+        self._authentic: set[bytes] = set()
+        self._heard: dict[str, set[bytes]] = {}
+        self._covers: dict[bytes, bytes] = {}
+        self._given: dict[bytes, tuple[int, int, str]] = {}
+
+    def entropy_for(self, name: str) -> Entropy:
+        def draw(size: int) -> bytes:
+            secret = self._cast.entropy(size)
+            self.drawn[name].append(secret)
+            if name in self._ledger.chain.state.charter.members:
+                key = X25519PrivateKey.from_private_bytes(secret)
+                self.round_keys[key.public_key().public_bytes_raw()] = secret
+            return secret
+
+        return draw
+
+    def signed(self, event: Event[Any]) -> None:
+        self._authentic.add(event.raw)
+
+    def lied(self, told: list[Event[Any]], *, spoils: bool = True) -> None:
+        for event in told:
+            self.signed(event)
+            self.lies.add(event.raw)
+            if spoils and isinstance(event.payload, events.Upload | events.MaskSum):
+                self.spoilt.add(event.round)
+            elif spoils and isinstance(event.payload, events.Ready):
+                self.rounds[event.round].readies.append(event)
+
+    def started(self, name: str) -> None:
+        self._heard[name] = set()
+
+    def heard(self, agent: Agent, event: Event[Any]) -> None:
+        """Only an authentic, current event from a fitting role may reach an agent, and once."""
+        payload, heard = event.payload, self._heard[agent.name]
+        repeatable = isinstance(payload, decisions.Order | events.Heartbeat)
+        if event.raw not in self._authentic:
+            flaw = "that its sender never signed"
+        elif self._cast.roles[event.sender] not in payload.roles:
+            flaw = "from the wrong role"
+        elif event.round != agent.state.round.number and not isinstance(payload, decisions.Order):
+            flaw = f"of round {event.round}"
+        elif event.digest in heard:
+            flaw = "for the second time"
+        else:
+            if not repeatable:
+                heard.add(event.digest)
+            return
+        kind = type(payload).__name__
+        demand(False, invariants.BAD_EVENTS, f"{agent.name} was given a {kind} {flaw}")
+
+    def refused(self, decision: Event[Any], refusal: RefusedError) -> None:
+        kind = type(decision.payload).__name__
+        self._clock.tell("ledger", f"refuses {kind}: {refusal.reason.words}")
+        excused = decision.raw in self.lies or isinstance(decision.payload, decisions.Order)
+        # A decision that a revocation overtook names the wrong clients, and is made again.
+        excused = excused or any(
+            p.revoked for p in self._ledger.chain.state.roster.parties.values()
+        )
+        problem = f"the contract refused an honest {kind}: {refusal}"
+        demand(excused or refusal.reason in _RACES, invariants.PROGRESS, problem)
+
+    def acted(self, agent: Agent, given: Input, effect: Effect, memory: bytes) -> None:
+        """`memory` is what the agent has on disk before this effect."""
+        if isinstance(effect, Publish):
+            self.signed(effect.event)
+            self._published(agent, given, effect.event, memory)
+        elif isinstance(effect, Submit):
+            self.signed(effect.decision)
+        elif isinstance(effect, Remember):
+            self.written.append(effect.memory)
+        elif isinstance(effect, Note):
+            self.notes.append(repr(effect))
+        elif isinstance(effect, MaskUpdate):
+            self._masking(effect)
+
+    def caught_up(self, agent: Agent, memory: bytes) -> None:
+        if isinstance(agent, Member):
+            now = agent.state.round.number
+            for round in range(max(1, now - 8), now):
+                key = self.round_keys.get(self.rounds[round].announced_keys.get(agent.name, b""))
+                problem = f"{agent.name} still has its key of round {round} on disk"
+                demand(key is None or key not in memory, invariants.NO_SECRETS, problem)
+
+    def computed(self, job: Job, result: Any, vectors: MemoryVectors) -> None:
+        secrets = self.rounds[job.state.round.number]
+        if isinstance(job, MaskUpdate):
+            secrets.uploads.append((job, vectors.held[result]))
+        elif isinstance(job, SumMasks):
+            secrets.mask_sums.append(job)
+
+    def _published(self, agent: Agent, given: Input, event: Event[Any], memory: bytes) -> None:
+        payload, secrets = event.payload, self.rounds[event.round]
+        if isinstance(payload, events.Ready):
+            assert isinstance(given, Done) and isinstance(given.result, Trained)
+            secrets.readies.append(event)
+            secrets.updates[parse_once(payload.announcement).digest] = given.result.local
+        elif isinstance(payload, events.Entry):
+            self.entries.append(event)
+        elif isinstance(payload, events.MemberKey):
+            secrets.announced_keys[agent.name] = payload.round_key
+            problem = f"{agent.name} announces a key that a crash would lose"
+            demand(self.round_keys[payload.round_key] in memory, invariants.ONE_ANSWER, problem)
+        elif isinstance(payload, events.MaskSum):
+            assert isinstance(given, Done) and isinstance(given.job, SumMasks)
+            sealed = self.seals.get(event.round)
+            recorded = sealed is not None and sealed.round.seal == payload.seal
+            problem = f"{agent.name} answers a seal that is not on the ledger"
+            demand(recorded, invariants.ONE_ANSWER, problem)
+            assert sealed is not None
+            whole = len(given.job.seeds) == len(sealed.pools[payload.pool])
+            demand(whole, invariants.ONE_ANSWER, f"{agent.name} answers for another set")
+
+    def _masking(self, job: MaskUpdate) -> None:
+        client, now = job.client, job.state.round
+        update = job.local.data.tobytes()
+        for seed in job.added:
+            once = self._covers.setdefault(seed, update) == update
+            demand(once, invariants.ONE_MASK, f"one of {client}'s streams covers two updates")
+        mates = len(job.state.group_of[client]) - 1
+        one_way = len(set(job.subtracted) - set(job.added)) == mates
+        demand(one_way, invariants.ONE_MASK, f"{client} gives a share that it also receives")
+        use = (now.number, now.wave, client)
+        for seed in job.subtracted:
+            fresh = self._given.setdefault(seed, use) == use
+            demand(fresh, invariants.ONE_MASK, f"{client} gives the same share in two waves")

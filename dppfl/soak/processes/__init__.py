@@ -1,0 +1,1 @@
+"""A soak of real processes on a real broker."""

@@ -1,0 +1,157 @@
+"""The simulated broker and ledger, and the weather between them and the agents."""
+
+import bisect
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from dppfl.protocol.contract import apply as contract
+from dppfl.protocol.secure_sum.vectors import Bytes, MemoryVectors, VectorSource
+from dppfl.schemas.settings.scenario import Faults, Scenario
+from dppfl.schemas.wire.decisions import Commit
+from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.topics import LOGGED_TOPICS, Topic
+from dppfl.soak.simulator.clock import Clock
+from dppfl.soak.simulator.shared import SharedChain, SharedVerifier
+
+RETRY_S = 0.2
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A vector's signed chunks, which follow the event that names them."""
+
+    vector: VectorRef
+    data: Bytes
+
+
+Record = bytes | Parcel
+
+
+class Weather:
+    """The faults in force, and a count of those that struck."""
+
+    def __init__(self, clock: Clock, scenario: Scenario, struck: Counter[str]) -> None:
+        self.faults, self.struck = scenario.faults, struck
+        self.healed = False
+        self._clock, self._timing = clock, scenario.timing
+
+    def heal(self) -> None:
+        self.faults, self.healed = Faults(), True
+
+    def strikes(self, fault: str, probability: float) -> bool:
+        struck = self._clock.chance(probability)
+        if struck:
+            self.struck[fault] += 1
+        return struck
+
+    def hop(self) -> float:
+        return self._spell(self._timing.delay, self._timing.slow_delay)
+
+    def fetch(self) -> float:
+        """A reader asks again for whatever is lost."""
+        seconds = self.hop()
+        while self.strikes("lost_message", self.faults.loss):
+            seconds += RETRY_S + self.hop()
+        return seconds
+
+    def training(self) -> float:
+        return self._spell(self._timing.train, self._timing.slow_train)
+
+    def vector(self) -> float:
+        return self._spell(self._timing.vector, 2 * self._timing.vector)
+
+    def downtime(self) -> float:
+        return self._spell(self.faults.downtime, 8 * self.faults.downtime)
+
+    def _spell(self, median: float, p99: float) -> float:
+        return median if self.healed else self._clock.spell(median, p99)
+
+
+class Log:
+    """One partition: it keeps its order, and can be read again from any position."""
+
+    def __init__(self, topic: Topic) -> None:
+        self.topic = topic
+        self.records: list[Any] = []
+        self.readers: dict[str, Callable[[], None]] = {}
+        self.times: list[float] = []
+        self._rounds: list[int] = []
+
+    def append(self, record: Record, round: int = 0, seconds: float = 0.0) -> None:
+        self.records.append(record)
+        self.times.append(seconds)
+        self._rounds.append(round)
+        for wake in self.readers.values():
+            wake()
+
+    def position_of(self, round: int) -> int:
+        """Where the records begin that came once the ledger had reached this round."""
+        return bisect.bisect_left(self._rounds, round)
+
+
+class Ledger:
+    """The contract over a list. As Fabric, it also checks S = Z − R, and agents read it."""
+
+    def __init__(self, genesis: Event[Any], checks_sums: bool) -> None:
+        self.first = self.chain = SharedChain.of(SharedChain.begin(genesis.raw))
+        self.log = Log(Topic.LEDGER)
+        self.log.append(genesis.raw)
+        self.states = [self.chain.state]  # After each decision.
+        self.outages = 0
+        self.on_entry: Callable[[Event[Any]], None] = lambda _: None
+        self._checks_sums = checks_sums
+        self._recorded = {genesis.raw}
+        self._verifier = SharedVerifier()
+
+    def submit(self, decision: Event[Any], vectors: VectorSource) -> None:
+        if decision.raw in self._recorded:
+            return
+        if self._checks_sums and isinstance(decision.payload, Commit):
+            contract.apply(self.chain.state, decision.raw, self._verifier, vectors)
+        self.chain = self.chain.extended(decision.raw, self._verifier)
+        self._recorded.add(decision.raw)
+        self.states.append(self.chain.state)
+        self.log.append(decision.raw)
+        self.on_entry(decision)
+
+
+class Broker:
+    def __init__(self, clock: Clock, weather: Weather, ledger: Ledger, partitions: int) -> None:
+        self.logs: dict[Topic, list[Log]] = {
+            topic: [Log(topic) for _ in range(1 if topic is Topic.LEDGER else partitions)]
+            for topic in LOGGED_TOPICS
+        }
+        self.vectors = MemoryVectors()  # The sound ones, as an auditor would fetch them.
+        self.listeners: dict[str, Callable[[bytes], None]] = {}
+        self.on_event: Callable[[Topic, bytes], None] = lambda topic, raw: None
+        self._clock, self._weather, self._ledger = clock, weather, ledger
+
+    def partitions(self, topics: Iterable[Topic]) -> list[Log]:
+        return [log for topic in topics for log in self.logs[topic]]
+
+    def append(self, topic: Topic, key: str, record: Record) -> None:
+        logs = self.logs[topic]
+        log = logs[zlib.crc32(key.encode()) % len(logs)]
+        log.append(record, self._ledger.chain.state.round.number, self._clock.now)
+        if isinstance(record, Parcel) and not self.vectors.has(record.vector):
+            self.vectors.held[record.vector] = record.data
+
+    def publish(self, topic: Topic, key: str, record: Record) -> None:
+        self.append(topic, key, record)
+        weather = self._weather
+        if weather.strikes("duplicate", weather.faults.duplicates):
+            late = weather.downtime() if self._clock.chance(0.2) else weather.hop()
+            self._clock.after(late, self.append, topic, key, record)
+        if isinstance(record, bytes):
+            self.on_event(topic, record)
+
+    def beat(self, raw: bytes) -> None:
+        """Heartbeats are not kept, sent again or kept in order."""
+        weather = self._weather
+        for hear in self.listeners.values():
+            if not weather.strikes("lost_heartbeat", weather.faults.loss):
+                self._clock.after(weather.hop() + weather.hop(), hear, raw)

@@ -1,0 +1,117 @@
+"""The simulated operator: gives orders at random, and does what a halted or ended run asks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from dppfl.protocol.contract.operator_rules import rules_problem
+from dppfl.protocol.contract.state import Stage, State
+from dppfl.schemas.wire.decisions import Abandon, Amend, Enrol, Order, Retime, Revoke, Stop
+from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.primitives import OPERATOR, Role
+from dppfl.schemas.wire.rules import SMALLEST_COHORT
+from dppfl.schemas.wire.topics import Topic
+from dppfl.soak.simulator.host import World
+from dppfl.soak.simulator.parties import FOUNDED_MS
+
+_STEPS_IN_A_ROUND = 4
+
+
+class Operator:
+    def __init__(self, world: World, wants_more: Callable[[], bool]) -> None:
+        self._world, self._wants_more = world, wants_more
+        self._pending: Event[Any] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._pending is None
+
+    def note(self, state: State) -> None:
+        world = self._world
+        if self._pending and self._pending.payload.sequence <= state.standing.orders:
+            self._pending = None
+        if world.clock.chance(world.weather.faults.orders / _STEPS_IN_A_ROUND):
+            wait = world.clock.dice.uniform(0, 4) * world.weather.hop()
+            world.clock.after(wait, self._act_on_a_whim)
+        if state.round.stage is Stage.SEALED:
+            patience = 2 * state.standing.deadlines.silence
+            world.clock.after(patience, self._give_up_on, state.round.number)
+        world.clock.after(world.weather.hop(), self.review)
+
+    def refused(self, decision: Event[Any]) -> None:
+        if self._pending and decision.raw == self._pending.raw:
+            self._pending = None
+            self._world.clock.after(self._world.weather.hop(), self.review)
+
+    def review(self) -> None:
+        state, healed = self._world.ledger.chain.state, self._world.weather.healed
+        standing, sequence = state.standing, state.standing.orders + 1
+        if state.round.stage is Stage.HALTED and state.round.seal:
+            self.order(Abandon(sequence, state.round.seal))
+        elif standing.ending and self._wants_more():
+            rounds = standing.committed + 1
+            if not healed:
+                rounds = max(rounds, standing.rounds)
+            self.order(Amend(sequence, rounds, standing.deadlines))
+        elif healed and not standing.ending and standing.rounds > standing.committed + 2:
+            self.order(Amend(sequence, standing.committed + 2, standing.deadlines))
+
+    def _give_up_on(self, round: int) -> None:
+        """A member's lie can leave a seal that nobody is able to finish."""
+        world = self._world
+        state = world.ledger.chain.state
+        if state.round.number == round and state.round.seal and round in world.witness.spoilt:
+            self.order(Abandon(state.standing.orders + 1, state.round.seal))
+            world.clock.after(state.standing.deadlines.silence, self._give_up_on, round)
+
+    def _act_on_a_whim(self) -> None:
+        world = self._world
+        state, dice = world.ledger.chain.state, world.clock.dice
+        standing, sequence = state.standing, state.standing.orders + 1
+        if world.weather.healed or self._pending or standing.ending:
+            return
+        whim = dice.choice(("enrol", "revoke", "amend", "abandon", "retime", "stop"))
+        if whim == "enrol":
+            first = sum(role is Role.CLIENT for role in world.cast.roles.values())
+            count = SMALLEST_COHORT if state.rules.cohort_size else dice.randint(1, 2)
+            if not rules_problem(state.rules, first + count):
+                names = [f"client-{first + n}" for n in range(count)]
+                issued = tuple(world.cast.certify(name, Role.CLIENT) for name in names)
+                self.order(Enrol(sequence, issued))
+        elif whim == "revoke":
+            if _can_spare(state, client := dice.choice(state.clients)):
+                self.order(Revoke(sequence, client))
+        elif whim in ("amend", "retime"):
+            silence = world.scenario.deadlines.silence * dice.uniform(0.8, 1.5)
+            deadlines = replace(standing.deadlines, silence=silence)
+            rounds = standing.rounds + dice.randint(0, 1)
+            retimes = whim == "retime"
+            self.order(
+                Retime(sequence, deadlines) if retimes else Amend(sequence, rounds, deadlines)
+            )
+        elif whim == "stop":
+            self.order(Stop(sequence))
+        else:  # With no seal open, the ledger refuses it.
+            self.order(Abandon(sequence, state.round.seal or bytes(32)))
+
+    def order(self, order: Order) -> None:
+        if self._pending:
+            return
+        world, kind = self._world, type(order).__name__
+        sent_ms = FOUNDED_MS + int(1000 * world.clock.now)
+        self._pending = event = world.cast.signers[OPERATOR].sign(order, round=0, sent_ms=sent_ms)
+        world.witness.signed(event)
+        if not world.weather.healed:
+            world.weather.struck[f"order_{kind.lower()}"] += 1
+        world.clock.tell(OPERATOR, f"orders {kind}, number {order.sequence}")
+        world.broker.publish(Topic.OPERATOR, OPERATOR, event.raw)
+
+
+def _can_spare(state: State, client: str) -> bool:
+    """Whether rounds can still commit without this client, whoever else is about to join."""
+    parties = state.roster.parties.items()
+    left = {name for name, p in parties if p.role is Role.CLIENT and not p.revoked} - {client}
+    whole = [cohort for cohort in state.roster.cohorts if left.issuperset(cohort)]
+    usable = sum(map(len, whole)) if state.roster.cohorts else len(left)
+    return usable >= state.rules.quorum(len(left))

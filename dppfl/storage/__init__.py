@@ -1,0 +1,1 @@
+"""Files: every folder's layout, vectors and models."""

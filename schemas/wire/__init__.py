@@ -1,0 +1,1 @@
+"""What travels and is stored: events, decisions and their envelope."""

@@ -1,0 +1,173 @@
+"""The payloads that become ledger transactions. Agents act on one only once it is recorded."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from dppfl.schemas import limits
+from dppfl.schemas.scores import UNNAMED
+from dppfl.schemas.wire.events import Payload
+from dppfl.schemas.wire.primitives import (
+    Count,
+    Digest,
+    Frozen,
+    Groups,
+    Name,
+    Role,
+    Score,
+    Signed,
+    TensorSpec,
+    VectorRef,
+)
+from dppfl.schemas.wire.reasons import DropReason, HaltReason, SkipReason
+from dppfl.schemas.wire.rules import Deadlines, Rounds, Rules
+from dppfl.schemas.wire.topics import Topic
+
+Dropped = dict[Name, DropReason]
+
+
+class Decision(Payload, frozen=True):
+    pass
+
+
+class Terms(Frozen, frozen=True, kw_only=True, omit_defaults=True):
+    """What the founding settles beside the users' rules. A genesis that lacks one has it off."""
+
+    score_name: Annotated[
+        str, Meta(pattern=limits.PRINTABLE_PATTERN, max_length=limits.MAX_SCORE_NAME_CHARACTERS)
+    ] = UNNAMED
+    task_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0  # For a task without its own.
+    keeps_best: bool = False  # The result is the model with the best score, not the last.
+    records_accounts: bool = False  # Private clients announce their accounts' Rényi orders.
+
+
+NO_TERMS = Terms()
+
+
+class Genesis(Decision, frozen=True, kw_only=True, omit_defaults=True):
+    topic, roles = Topic.OPERATOR, (Role.OPERATOR,)
+
+    authority: bytes  # The CA's certificate. All certificates are in DER.
+    certificates: tuple[bytes, ...]
+    cohorts: Groups
+    rules: Rules
+    rounds: Rounds
+    deadlines: Deadlines
+    tensors: Annotated[tuple[TensorSpec, ...], Meta(min_length=1, max_length=limits.MAX_TENSORS)]
+    model: VectorRef
+    frozen: Digest | None  # Of the tensors that never train.
+    metadata: Annotated[str, Meta(max_length=limits.MAX_METADATA_CHARACTERS)]
+    terms: Terms = NO_TERMS
+
+
+class Open(Decision, frozen=True):
+    topic, roles = Topic.OPEN, (Role.COORDINATOR,)
+
+    model: Digest
+    member_keys: tuple[Signed, ...]
+
+
+class Group(Decision, frozen=True, kw_only=True):
+    """Wave 0: it fixes the round's members, commitments and weights."""
+
+    topic, roles = Topic.GROUP, (Role.COORDINATOR,)
+
+    members: tuple[Name, ...]
+    announcements: tuple[Signed, ...]
+    receipts: tuple[Signed, ...]
+    groups: Groups
+    dropped: Dropped
+
+
+class Regroup(Decision, frozen=True, kw_only=True):
+    """Keeps the last wave's complete groups, and regroups the live members of the others."""
+
+    topic, roles = Topic.GROUP, (Role.COORDINATOR,)
+
+    uploads: tuple[Signed, ...]
+    dropped: Dropped
+    groups: Groups
+
+
+class Seal(Decision, frozen=True, kw_only=True):
+    topic, roles = Topic.SEAL, (Role.COORDINATOR,)
+
+    uploads: tuple[Signed, ...]  # Of the last wave. Earlier waves' are on the ledger already.
+    dropped: Dropped
+    groups: Groups  # The complete groups of all waves.
+
+
+class Skip(Decision, frozen=True):
+    topic, roles = Topic.SEAL, (Role.COORDINATOR,)
+
+    reason: SkipReason
+    dropped: Dropped
+
+
+class Gate(Frozen, frozen=True):
+    """The hold-out scores from which the cohorts' verdicts follow. None: it could not be scored."""
+
+    baseline: Score  # Of the old model.
+    alone: tuple[Score | None, ...]  # For each pool, of the model that its sum alone gives.
+    joined: tuple[Score | None, ...]  # And of its mean with the pools admitted before it.
+    sizes: tuple[Annotated[float, Meta(ge=0, le=1e300)], ...]  # Its mean update's length.
+
+
+class Commit(Decision, frozen=True, kw_only=True):
+    topic, roles = Topic.COMMIT, (Role.COMMITTER,)
+
+    seal: Digest
+    mask_sums: tuple[Signed, ...]
+    sums: tuple[VectorRef, ...]  # S = Z − R for each pool. Named, but never sent.
+    gate: Gate | None
+    model: VectorRef
+    moments: VectorRef | None
+    reputations: dict[Name, str]
+    score: Score | None
+    test_score: Score | None
+
+
+class Halt(Decision, frozen=True):
+    topic, roles = Topic.COMMIT, (Role.COMMITTER,)
+
+    reason: HaltReason
+    mask_sums: tuple[Signed, ...]
+
+
+class Order(Decision, frozen=True):
+    """An operator's decision. Orders belong to no round, so a number keeps them from replay."""
+
+    topic, roles = Topic.OPERATOR, (Role.OPERATOR,)
+
+    sequence: Count
+
+
+class Abandon(Order, frozen=True):
+    seal: Digest
+
+
+class Amend(Order, frozen=True):
+    """Sets the rounds and deadlines anew, lifts any ending, and restarts the count of patience."""
+
+    rounds: Rounds
+    deadlines: Deadlines
+
+
+class Retime(Order, frozen=True):
+    """Sets the deadlines, and nothing else."""
+
+    deadlines: Deadlines
+
+
+class Stop(Order, frozen=True):
+    """Ends the run with the round under way. A run that has ended stays as it is."""
+
+
+class Enrol(Order, frozen=True):
+    """Adds clients from the next round on. With fixed cohorts, they form a new one."""
+
+    certificates: Annotated[tuple[bytes, ...], Meta(min_length=1)]
+
+
+class Revoke(Order, frozen=True):
+    client: Name

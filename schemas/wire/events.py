@@ -1,0 +1,140 @@
+"""The payloads that agents exchange, other than decisions."""
+
+from typing import Annotated, ClassVar
+
+from msgspec import UNSET, Meta, UnsetType
+
+from dppfl.schemas import limits
+from dppfl.schemas.wire.primitives import (
+    Count,
+    Digest,
+    Frozen,
+    Name,
+    PublicKey,
+    Role,
+    Signed,
+    VectorRef,
+)
+from dppfl.schemas.wire.reasons import DropReason
+from dppfl.schemas.wire.topics import Topic
+
+Willingness = Annotated[
+    dict[Name, Annotated[int, Meta(ge=0, le=2)]], Meta(max_length=limits.MAX_WILLINGNESS_ENTRIES)
+]
+Epsilon = Annotated[float, Meta(ge=0, le=1e12)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+PrivacySpent = tuple[Epsilon, Fraction]
+RenyiOrder = Annotated[int, Meta(ge=2, le=2**20)]
+
+
+class Payload(Frozen, frozen=True, tag=True):
+    topic: ClassVar[Topic]
+    roles: ClassVar[tuple[Role, ...]]  # Who may sign it.
+
+
+class Heartbeat(Payload, frozen=True):
+    topic, roles = Topic.HEARTBEAT, (Role.CLIENT, Role.MEMBER)
+
+
+class MemberKey(Payload, frozen=True):
+    topic, roles = Topic.OPEN, (Role.MEMBER,)
+
+    round_key: PublicKey
+
+
+class Announcement(Payload, frozen=True):
+    """The part of `Ready` that the group decision carries. Its digest names the attempt."""
+
+    topic, roles = Topic.READY, (Role.CLIENT,)
+
+    model: Digest
+    commitment: Digest
+    round_key: PublicKey
+    accuracy: Fraction | None
+    willingness: Willingness
+    samples: Annotated[int, Meta(ge=1, le=limits.MAX_SAMPLES)]
+    privacy_spent: PrivacySpent | None = None
+    privacy_order: RenyiOrder | UnsetType = UNSET
+
+
+class Ready(Payload, frozen=True):
+    topic, roles = Topic.READY, (Role.CLIENT,)
+
+    announcement: Signed
+    seed_hashes: tuple[Digest, ...]  # One for each holder set.
+    envelopes: dict[Name, bytes]  # Each member's seeds, encrypted to its round key.
+
+
+class Decline(Payload, frozen=True):
+    topic, roles = Topic.READY, (Role.CLIENT,)
+
+    reason: DropReason
+
+
+class Receipts(Payload, frozen=True):
+    topic, roles = Topic.ESCROW, (Role.MEMBER,)
+
+    acknowledged: tuple[Digest, ...]  # Announcements whose seeds the member holds.
+    complaints: dict[Name, DropReason]
+
+
+class Upload(Payload, frozen=True):
+    topic, roles = Topic.UPLOAD, (Role.CLIENT,)
+
+    announcement: Digest
+    vector: VectorRef
+
+
+class SumRequest(Payload, frozen=True):
+    """Asks a holder to stand in for one that timed out."""
+
+    topic, roles = Topic.SEAL, (Role.COMMITTER,)
+
+    member: Name
+    pool: Count
+    holder_set: Count
+    publish: bool
+
+
+class MaskSum(Payload, frozen=True):
+    """One holder set's streams, summed over one pool of sealed clients."""
+
+    topic, roles = Topic.RECOVER, (Role.MEMBER,)
+
+    seal: Digest
+    pool: Count
+    holder_set: Count
+    vector: VectorRef
+    published: bool  # False when the holder only vouches for the digests.
+
+
+class NewModel(Payload, frozen=True):
+    topic, roles = Topic.COMMIT, (Role.COMMITTER,)
+
+    vector: VectorRef
+
+
+class NewMoments(Payload, frozen=True):
+    """The server optimiser's state. It stays off the topic that clients read."""
+
+    topic, roles = Topic.RECOVER, (Role.COMMITTER,)
+
+    vector: VectorRef
+
+
+class Entry(Payload, frozen=True):
+    """A link of the ledger's chain. Each one is also a signed checkpoint."""
+
+    topic, roles = Topic.LEDGER, (Role.COMMITTER,)
+
+    height: Count
+    previous: Digest
+    decision: Signed
+
+
+def vector_sent_with(payload: Payload) -> VectorRef | None:
+    """The vector whose chunks follow this payload on its topic."""
+    match payload:
+        case Upload() | NewModel() | NewMoments() | MaskSum(published=True):
+            return payload.vector
+    return None
