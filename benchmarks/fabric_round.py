@@ -18,7 +18,7 @@ import numpy as np
 
 import dppfl
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from fabric_network import free_ports, running_network
 
 

@@ -20,7 +20,7 @@ from dppfl.chaincode_adapter.fabric.gateway import Gateway
 from dppfl.chaincode_adapter.fabric.records import DECISION, Entry
 from dppfl.schemas.wire.envelope import unpack
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from fabric_network import Network, free_ports, running_network, wait_for_height
 from ledger_history import History
 

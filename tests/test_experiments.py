@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_cohorts_runs import Homing
+from core_tasks import Homing
 
 import dppfl
 

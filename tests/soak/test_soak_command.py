@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from dppfl.agents.member import Member
 from dppfl.cli import main
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = "clients = 5\nrounds = 3\n"
 
 

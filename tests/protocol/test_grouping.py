@@ -10,7 +10,7 @@ from dppfl.protocol.grouping import form_groups
 from dppfl.protocol.reputation import updated_reputations
 from dppfl.protocol.weighting import weights_by_samples
 
-EXAMPLES = json.loads((Path(__file__).parent / "data/grouping.json").read_text())
+EXAMPLES = json.loads((Path(__file__).parent / "grouping.json").read_text())
 
 
 def decimals(values):

@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of all that reads a stranger's bytes. It needs `pip install atheris`.
 
-    python tests/fuzz_readers.py TARGET FOLDER [-max_total_time=600 and libFuzzer's other options]
+    python tests/fuzz/readers.py TARGET FOLDER [-max_total_time=600 and libFuzzer's other options]
 
 FOLDER gets a small real run, the corpus seeded from it, and any input that crashes.
 """
@@ -12,6 +12,8 @@ from pathlib import Path
 
 import atheris
 import msgpack
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 with atheris.instrument_imports(include=["dppfl", "tarfile"]):
     from audit_support import Run

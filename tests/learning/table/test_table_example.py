@@ -17,7 +17,7 @@ from table_fixtures import clinic, load, plain_average, save
 from dppfl.cli import main
 from dppfl.learning.table.predict import load_model
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "medical_table.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "medical_table.py"
 
 
 def dppfl(line):

@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 
 from dppfl.schemas.task import Context
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 average_rounds = runpy.run_path(ROOT / "benchmarks/plain_averaging.py")["average_rounds"]
 
 

@@ -21,7 +21,7 @@ from dppfl.storage.model_file import load_weights
 
 pytest_plugins = ["broker_fixtures", "released_code"]
 
-STORED = Path(__file__).parent / "released"
+STORED = Path(__file__).parent
 FACTS = json.loads((STORED / "facts.json").read_text())
 TASKS = STORED / "tasks.py"
 

@@ -16,7 +16,7 @@ from dppfl.bus.connect import make_bus
 from dppfl.bus.mqtt.bridge import Bridge
 from dppfl.schemas.settings.bus import BusSettings
 
-LAUNCHERS = Path(__file__).parent.parent / "compose" / "local"
+LAUNCHERS = Path(__file__).parents[2] / "compose" / "local"
 HOW_TO_INSTALL = {
     "kafka": "install Java 17 and Maven, then run compose/local/kafka --install",
     "mosquitto": "install Mosquitto 2",

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 RELEASE = "7fd3023"
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 _FOLDERS = "agents audit bus chaincode_adapter learning protocol runtime schemas soak".split()  # noqa: SIM905
 
 

@@ -328,7 +328,7 @@ def test_a_score_carries_its_name_and_only_accuracy_is_a_percentage(tmp_path, na
 
 @pytest.mark.parametrize(("stored", "name"), [("table", "accuracy"), ("dropouts", "score")])
 def test_only_a_tables_schema_names_the_score_of_a_released_run(tmp_path, stored, name):
-    with tarfile.open(Path(__file__).parent / f"released/{stored}.tar.xz") as packed:
+    with tarfile.open(Path(__file__).parents[1] / f"released/{stored}.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")
     assert cli_json("report", tmp_path / stored)[1]["score_name"] == name
 

@@ -16,7 +16,7 @@ import pytest
 from dppfl.chaincode_adapter.fabric.ledger import FabricLedger
 from dppfl.schemas.settings.fabric_file import read_fabric_settings
 
-LAUNCHER = Path(__file__).parents[1] / "compose" / "local" / "fabric"
+LAUNCHER = Path(__file__).parents[2] / "compose" / "local" / "fabric"
 PROGRAMS = ("peer", "orderer", "osnadmin", "configtxgen", "cryptogen")
 PORT_COUNT = 6
 LIFETIME_S = 900  # Ends a network whose test process was killed.
