@@ -105,8 +105,10 @@ class Note:
     error: BaseException | None = field(default=None, repr=False)  # What the task raised.
 
 
-# A driver completes an agent's Publish, Submit and Remember effects in order. Heartbeats overtake.
+# The node completes an agent's Publish, Submit and Remember effects in order. Heartbeats overtake.
 Effect = Publish | Submit | Remember | Job | Note
+# Sees each step of an agent, and returns the effects that are to happen.
+Intercept = Callable[["Agent", Input, list[Effect]], list[Effect]]
 
 
 class Agent(ABC):
@@ -117,7 +119,7 @@ class Agent(ABC):
         self.state = chain.state
         self.deadline = math.inf
         self.signer = signer
-        # Signed statements that did not fit the step. A driver may put its intake's count here.
+        # Signed statements that did not fit the step. The node puts its intake's count here.
         self.refused: Counter[Refusal] = Counter()
         self._now = Now(0.0, 0)
         self._effects: list[Effect] = []

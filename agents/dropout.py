@@ -5,10 +5,11 @@ from typing import Any
 
 from blake3 import blake3
 
-from dppfl.agents.base import Effect, Job, Publish
+from dppfl.agents.base import Agent, Effect, Input, Intercept, Job, Publish
 from dppfl.protocol.contract.state import Stage, State
 from dppfl.schemas.wire.envelope import pack
 from dppfl.schemas.wire.events import Ready, Receipts, Upload
+from dppfl.schemas.wire.primitives import Role
 
 # Given the state and an effect: has the agent vanished by the time of it?
 Exit = Callable[[State, Effect], bool]
@@ -45,6 +46,19 @@ _MEMBER_EXITS: tuple[Callable[[], Exit], ...] = (
     lambda: _from_stage(Stage.UPLOAD),
     lambda: _from_stage(Stage.SEALED),
 )
+
+
+def injected_dropouts(of_clients: float, of_members: float) -> Intercept | None:
+    chances = {Role.CLIENT: of_clients, Role.MEMBER: of_members}
+    dropouts: dict[str, Dropout] = {}
+
+    def intercept(agent: Agent, given: Input, effects: list[Effect]) -> list[Effect]:
+        if agent.name not in dropouts:
+            role = agent.state.roster.parties[agent.name].role
+            dropouts[agent.name] = Dropout(agent.name, chances.get(role, 0))
+        return dropouts[agent.name].filter(agent.state, effects)
+
+    return intercept if of_clients or of_members else None
 
 
 class Dropout:

@@ -7,10 +7,9 @@ import zlib
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from pathlib import Path
 
-from dppfl.bus.interface import Partition, Positions, Record
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_EVENT_BYTES
-from dppfl.schemas.wire.topics import LOGGED_TOPICS, Topic
+from dppfl.schemas.wire.topics import LOGGED_TOPICS, Partition, Positions, Record, Topic
 
 MAGIC = b"dppfl log 1\n"
 _FRAME = struct.Struct("<III")  # The value's length, that length's checksum, the value's checksum.

@@ -1,20 +1,9 @@
 """What every transport offers: records at least once, in order within a partition, replayable."""
 
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import AsyncGenerator, Collection, Sequence
+from typing import Protocol
 
-from dppfl.schemas.wire.topics import Topic
-
-Partition = tuple[Topic, int]
-# Positions grow within a partition, though not always by one. Every partition starts at 0.
-Positions = Mapping[Partition, int]
-
-
-class Record(NamedTuple):
-    partition: Partition
-    position: int
-    next_position: int
-    value: bytes
+from dppfl.schemas.wire.topics import Partition, Positions, Record, Topic
 
 
 class Bus(Protocol):

@@ -16,10 +16,9 @@ from typing import Protocol, TypeVar
 
 import structlog
 
-from dppfl.bus.interface import Partition, Positions, Record
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_RECORD_BYTES
-from dppfl.schemas.wire.topics import Topic
+from dppfl.schemas.wire.topics import Partition, Positions, Record, Topic
 
 T = TypeVar("T")
 

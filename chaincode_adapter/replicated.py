@@ -13,14 +13,14 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from dppfl.bus.interface import Bus, Partition
+from dppfl.bus.interface import Bus
 from dppfl.chaincode_adapter.interface import Ledger
 from dppfl.protocol.secure_sum.vectors import VectorSource
 from dppfl.schemas.limits import CHUNK_BYTES
 from dppfl.schemas.wire.envelope import Signer, pack, signature_holds, unpack
 from dppfl.schemas.wire.primitives import Count, Digest, Frozen, chunk_count
 from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
-from dppfl.schemas.wire.topics import Topic
+from dppfl.schemas.wire.topics import Partition, Topic
 
 _DOMAIN = b"dppfl proposal 1\0"
 _PARTITION: Partition = (Topic.PROPOSAL, 0)

@@ -15,14 +15,13 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.memory_records import MemoryRecords
 
 from dppfl.bus.address import Address, Endpoint
-from dppfl.bus.interface import Partition, Positions, Record
 from dppfl.bus.kafka.cluster import Cluster, check
 from dppfl.bus.kafka.topics import Topics
 from dppfl.bus.remote import POLL_S, WINDOW_BYTES, OutageError
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.limits import MAX_RECORD_BYTES
 from dppfl.schemas.settings.bus import BusSettings
-from dppfl.schemas.wire.topics import Topic
+from dppfl.schemas.wire.topics import Partition, Positions, Record, Topic
 
 _FETCH_BYTES = 2 * MAX_RECORD_BYTES + 65_536  # An answer must also fit one MQTT packet.
 _FETCH_RECORDS = 10_000

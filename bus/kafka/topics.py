@@ -6,12 +6,11 @@ from aiokafka.protocol.admin import CreateTopicsRequest, DescribeConfigsRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
 from dppfl.bus.address import Endpoint
-from dppfl.bus.interface import Partition
 from dppfl.bus.kafka.cluster import Cluster, check
 from dppfl.bus.remote import OutageError
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.bus import BusSettings
-from dppfl.schemas.wire.topics import Topic
+from dppfl.schemas.wire.topics import Partition, Topic
 
 _CREATE_TIMEOUT_MS = 20_000
 _KEEP_EVERYTHING = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete"}

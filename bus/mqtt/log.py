@@ -12,12 +12,11 @@ import msgspec
 
 from dppfl.bus.address import Address
 from dppfl.bus.credentials import Credentials
-from dppfl.bus.interface import Partition, Positions, Record
 from dppfl.bus.mqtt import wire
 from dppfl.bus.remote import CONNECT_TIMEOUT_S, OutageError
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.bus import BusSettings
-from dppfl.schemas.wire.topics import Topic
+from dppfl.schemas.wire.topics import Partition, Positions, Record, Topic
 
 _FAILURES = {"outage": OutageError, "input": InputError, "run": RunError}
 _GOODBYE_S = 0.5

@@ -20,11 +20,10 @@ from paho.mqtt.properties import Properties
 
 from dppfl.bus.address import Endpoint
 from dppfl.bus.credentials import Credentials, root_cause
-from dppfl.bus.interface import Partition, Record
 from dppfl.bus.remote import CONNECT_TIMEOUT_S, WINDOW_VALUES, OutageError
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_RECORD_BYTES
-from dppfl.schemas.wire.topics import Topic
+from dppfl.schemas.wire.topics import Partition, Record, Topic
 
 MAX_PACKET_BYTES = 2_000_000  # Mosquitto's own default, from 2.1 on.
 _MAX_QUEUED_BYTES = 64 * 1024 * 1024

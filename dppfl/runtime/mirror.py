@@ -11,11 +11,11 @@ from typing import Any
 
 import structlog
 
+from dppfl.agents.node.chunks import Assembler
 from dppfl.bus.disk import DiskBus
-from dppfl.bus.interface import Bus, Partition, Record
+from dppfl.bus.interface import Bus
 from dppfl.protocol.contract.certificates import read_certificate
 from dppfl.protocol.contract.chain import Chain
-from dppfl.runtime.courier import Courier, is_chunk
 from dppfl.runtime.deployed.agent_folder import is_agent_folder, operator_folder
 from dppfl.runtime.local.folder import LocalFederation, saved_settings
 from dppfl.runtime.reading import read_between, remote_bus
@@ -26,7 +26,7 @@ from dppfl.schemas.wire.envelope import Event, pack, parse, unpack
 from dppfl.schemas.wire.events import Entry, vector_sent_with
 from dppfl.schemas.wire.primitives import OPERATOR, Frozen, Role, VectorRef
 from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
-from dppfl.schemas.wire.topics import LOGGED_TOPICS, Topic
+from dppfl.schemas.wire.topics import LOGGED_TOPICS, Partition, Record, Topic
 from dppfl.storage.run_folder import RunFolder, write_atomically
 from dppfl.storage.vector_folder import VectorFolder
 
@@ -119,7 +119,7 @@ class _Copy:
         parties = self._state.roster.parties
         self._keys = {name: {(party.role, party.public_key)} for name, party in parties.items()}
         self._junk: Counter[Refusal] = Counter()
-        self._courier = Courier(self._vectors, self._junk)
+        self._assembler = Assembler(self._vectors, self._junk)
         self._arriving: dict[VectorRef, tuple[Partition, int]] = {}
         self._unstored: dict[Topic, list[bytes]] = {}
         self._unstored_bytes = 0
@@ -155,15 +155,13 @@ class _Copy:
                         await self._store()
                 await self._store()
         finally:
-            self._courier.give_up(lambda _: True)
+            self._assembler.give_up(lambda _: True)
         if self._junk:
             log.warning("skipped junk on the broker", **{str(k): n for k, n in self._junk.items()})
 
     def _take(self, record: Record) -> None:
         partition = record.partition
-        content: VectorRef | bytes | None = record.value
-        if is_chunk(record.value):
-            content = self._courier.take(record, self._state)
+        content = self._assembler.take(record, self._state)
         if isinstance(content, VectorRef):
             self._arriving.pop(content, None)
         elif content is None:
@@ -200,7 +198,7 @@ class _Copy:
                         (Role.CLIENT, subject.public_key)
                     )
         elif (vector := vector_sent_with(event.payload)) and not self._vectors.has(vector):
-            self._courier.expect(vector, record.partition)
+            self._assembler.expect(vector, record.partition)
             self._arriving.setdefault(vector, (record.partition, record.position))
 
     async def _store(self) -> None:

@@ -5,19 +5,19 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import Any
 
+from dppfl.agents.node.bookmark import Bookmark
+from dppfl.agents.node.chunks import Assembler
 from dppfl.agents.node.intake import Intake
 from dppfl.bus.connect import make_bus
-from dppfl.bus.interface import Bus, Partition, Positions, Record
+from dppfl.bus.interface import Bus
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.statements import Verifier
-from dppfl.runtime.bookmark import Bookmark
-from dppfl.runtime.courier import Courier, is_chunk
 from dppfl.runtime.deployed.agent_folder import require_private
 from dppfl.schemas.settings.bus import BusSettings
 from dppfl.schemas.wire.decisions import Order
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.reasons import RefusedError
-from dppfl.schemas.wire.topics import Topic
+from dppfl.schemas.wire.topics import Partition, Positions, Record, Topic
 from dppfl.storage.vector_folder import VectorFolder
 
 
@@ -46,23 +46,27 @@ async def read_between(bus: Bus, start: Positions, ends: Positions) -> AsyncGene
                     yield record
 
 
+def load_bookmark(path: Path, genesis: bytes) -> Bookmark:
+    return Bookmark(genesis, path.read_bytes() if path.exists() else b"")
+
+
 class LedgerReader:
     """For those who run no agent: each call reads on from where the last one stopped."""
 
-    def __init__(self, bus: Bus, chain: Chain, bookmark: Bookmark | None = None) -> None:
-        """With a bookmark, `chain` is the bookmark's own, and the next reader starts from here."""
-        self._bus, self._bookmark = bus, bookmark
+    def __init__(
+        self, bus: Bus, chain: Chain, positions: dict[Partition, int] | None = None
+    ) -> None:
+        """It reads from `positions`, such as a bookmark's, and moves them on."""
+        self._bus = bus
         self._intake = Intake(chain, Verifier())
         # It expects no vector, so it writes none; it only joins the pieces of large events.
-        self._courier = Courier(VectorFolder(Path()), self._intake.refused)
-        self._positions: dict[Partition, int] = bookmark.positions if bookmark else {}
+        self._assembler = Assembler(VectorFolder(Path()), self._intake.refused)
+        self._positions = {} if positions is None else positions
 
     async def chain(self) -> Chain:
         ends = await self._bus.ends([Topic.LEDGER])
         async for record in read_between(self._bus, dict(self._positions), ends):
             self._take_entry(record)
-        if self._bookmark:
-            self._bookmark.save(self._intake.chain)
         return self._intake.chain
 
     async def follow(self) -> AsyncGenerator[Chain, None]:
@@ -89,9 +93,7 @@ class LedgerReader:
         return bool(self._intake.admit(event))
 
     def _event(self, record: Record) -> Event[Any] | None:
-        content: object = record.value
-        if is_chunk(record.value):
-            content = self._courier.take(record, self._intake.chain.state)
+        content = self._assembler.take(record, self._intake.chain.state)
         if not isinstance(content, bytes):
             return None
         return self._intake.screen(record.partition[0], content)

@@ -2,9 +2,9 @@
 
 import contextlib
 
+from dppfl.agents.node.chunks import is_chunk
 from dppfl.agents.node.intake import Intake
 from dppfl.bus.interface import Bus
-from dppfl.runtime.courier import is_chunk
 from dppfl.runtime.reading import read_between
 from dppfl.schemas.wire.events import NewModel
 from dppfl.schemas.wire.topics import Topic

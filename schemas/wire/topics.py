@@ -1,6 +1,8 @@
 """The bus's topics: one for each phase of a round, and four beside them."""
 
+from collections.abc import Mapping
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class Topic(StrEnum):
@@ -20,3 +22,15 @@ class Topic(StrEnum):
 
 
 LOGGED_TOPICS = tuple(topic for topic in Topic if topic not in (Topic.HEARTBEAT, Topic.PROPOSAL))
+
+Partition = tuple[Topic, int]
+# Positions grow within a partition, though not always by one. Every partition starts at 0.
+Positions = Mapping[Partition, int]
+LEDGER_PARTITION: Partition = (Topic.LEDGER, 0)
+
+
+class Record(NamedTuple):
+    partition: Partition
+    position: int
+    next_position: int
+    value: bytes

@@ -106,7 +106,7 @@ def test_a_signed_statement_that_does_not_fit_its_step_is_counted():
     drill.when(Seal, lambda: send("member-0", lambda v: MaskSum(bytes(32), 0, 0, v, False)))
     assert drill.records()[0].counted == EVERYONE
     for name in ("coordinator", "committer"):
-        assert drill.hosts[name].intake.refused["bad_statement"] == 1
+        assert drill.hosts[name].node.intake.refused["bad_statement"] == 1
 
 
 def test_a_client_that_restarts_after_its_upload_still_counts():

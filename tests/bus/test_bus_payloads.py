@@ -9,9 +9,9 @@ from blake3 import blake3
 from brokers import bridged, opened
 from deployments import init
 
+from dppfl.agents.node.chunks import Assembler, is_chunk, records_for
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.secure_sum.vectors import write_whole
-from dppfl.runtime.courier import Courier, is_chunk, records_for
 from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.runtime.reading import read_between
 from dppfl.schemas.limits import CHUNK_BYTES
@@ -42,12 +42,12 @@ async def test_a_vector_sent_over_mqtt_is_the_same_on_both_buses(kafka, mosquitt
         source.path(vector).unlink()
         for bus in (direct, edge):
             target = VectorFolder(tmp_path / "received", durable=False)
-            courier = Courier(target, Counter())
-            courier.expect(vector, (Topic.COMMIT, 0))
+            assembler = Assembler(target, Counter())
+            assembler.expect(vector, (Topic.COMMIT, 0))
             reader = read_between(bus, {}, await bus.ends([Topic.COMMIT]))
             async with contextlib.aclosing(reader) as records:
                 async for record in records:
                     if is_chunk(record.value):
-                        courier.take(record, state)
+                        assembler.take(record, state)
             assert blake3().update_mmap(target.path(vector)).digest() == blake3(data).digest()
             target.path(vector).unlink()

@@ -14,7 +14,11 @@ from dppfl.agents.client import Client
 from dppfl.agents.committer import Committer
 from dppfl.agents.coordinator import Coordinator
 from dppfl.agents.member import Member
-from dppfl.agents.node import intake
+from dppfl.agents.node import commands, intake
+from dppfl.agents.node.bookmark import Bookmark
+from dppfl.agents.node.chunks import Assembler
+from dppfl.agents.node.node import Node
+from dppfl.agents.node.outbox import Outbox
 from dppfl.protocol.contract import apply as contract
 from dppfl.protocol.contract import closing_rules, round_rules, statements
 from dppfl.protocol.contract.state import Stage, Standing, written
@@ -346,6 +350,50 @@ def a_retiming_sets_the_deadlines(patch):
 @removes(broken.BOUNDED_MEMORY)
 def closed_rounds_are_forgotten(patch):
     patch.setattr(Verifier, "forget_before", lambda *_: None)
+
+
+# The node
+
+
+@removes(broken.ONE_ANSWER)
+def the_node_persists_before_it_sends(patch):
+    def take_commands(original, node):
+        return sorted(original(node), key=lambda command: isinstance(command, commands.Store))
+
+    wrap(patch, Node, "take_commands", take_commands)
+
+
+@removes(broken.PROGRESS, "crash")
+def the_bookmark_skips_no_event(patch):
+    def passed(original, bookmark, record, event):
+        original(bookmark, record._replace(position=record.next_position), event)
+
+    wrap(patch, Bookmark, "passed", passed)
+
+
+@removes(broken.PROGRESS, "crash")
+def the_node_loses_no_timer(patch):
+    def step(original, node, agent, given, now):
+        original(node, agent, given, now)
+        if given is None and isinstance(agent, Coordinator):
+            node._timers.clear()
+
+    wrap(patch, Node, "_step", step)
+
+
+@removes(broken.PROGRESS, "unknown_outcome")
+def the_node_submits_again_without_an_answer(patch):
+    patch.setattr(Outbox, "unanswered", Outbox.delivered)
+
+
+@removes(broken.NO_CRASH)
+def a_job_waits_for_its_vectors(patch):
+    patch.setattr(Node, "_start_job", lambda node, run: node._commands.append(run))
+
+
+@removes(broken.BOUNDED_MEMORY, "lying")
+def unfinished_vectors_are_given_up(patch):
+    patch.setattr(Assembler, "give_up", lambda *_: None)
 
 
 @pytest.mark.parametrize("rule", MUTATIONS)

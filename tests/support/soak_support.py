@@ -39,5 +39,5 @@ class Drill(Simulation):
     def records(self):
         """Run to the end, and return each closed round's record."""
         self.run()
-        states = self.world.ledger.states
+        states = [chain.state for chain in self.world.ledger.chains]
         return list({s.record.number: s.record for s in states if s.record}.values())

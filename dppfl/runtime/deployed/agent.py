@@ -23,7 +23,7 @@ from dppfl.protocol.secure_sum.vectors import read_whole
 from dppfl.runtime.agent_factory import make_agent
 from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.runtime.deployed.metrics import serving_metrics
-from dppfl.runtime.driver import Node
+from dppfl.runtime.driver import Driver
 from dppfl.runtime.founding import Start, require_moved
 from dppfl.runtime.reading import LedgerReader, remote_bus
 from dppfl.runtime.task.record import TaskRecord, settings_of
@@ -53,7 +53,7 @@ class DeployedAgent:
         self._log = structlog.get_logger().bind(agent=self._signer.name)
         self._vectors = VectorFolder(folder.state / "vectors", durable=False)
         self._task: Task | None = None
-        self._node: Node | None = None
+        self._driver: Driver | None = None
         self._orders_due = 0
         self._logged_round = 0
         self._moved_at = time.time()
@@ -75,7 +75,7 @@ class DeployedAgent:
             if ledger := self._make_ledger(bus):
                 await ledger.start()
                 stack.push_async_callback(ledger.close)
-            self._node = Node(
+            self._driver = Driver(
                 genesis=folder.genesis,
                 make_agents=self._make_agents,
                 bus=bus,
@@ -87,7 +87,7 @@ class DeployedAgent:
                 on_chain=self._ledger_moved,
             )
             stack.callback(asyncio.create_task(self._report_waits()).cancel)
-            self._finish(await self._node.run())
+            self._finish(await self._driver.run())
 
     def _get_ready(self, state: State) -> None:
         """Check this agent against the roster, and load its task."""
@@ -138,24 +138,24 @@ class DeployedAgent:
         return ArbitratedLedger(database, bus, self._signer, self._vectors, state / "proposals")
 
     async def _make_agents(self, chain: Chain) -> Sequence[Agent]:
-        node, name = self._node, self._signer.name
-        assert node is not None
+        driver, name = self._driver, self._signer.name
+        assert driver is not None
         if name not in chain.state.roster.parties:
             self._log.info("waiting to be enrolled")
-            while name not in node.intake.chain.state.roster.parties:
+            while name not in driver.node.chain.state.roster.parties:
                 await asyncio.sleep(_ENROLMENT_POLL_S)
         if self._holds_model and self._task is None:
-            await asyncio.to_thread(self._get_ready, node.intake.chain.state)
+            await asyncio.to_thread(self._get_ready, driver.node.chain.state)
         if chain.state.standing.ending:  # The operator may have asked for more rounds.
-            coming = await LedgerReader(node.bus, chain).with_waiting_orders()
-            self._orders_due = 0 if node.relays else coming.state.standing.orders
+            coming = await LedgerReader(driver.bus, chain).with_waiting_orders()
+            self._orders_due = 0 if driver.relays else coming.state.standing.orders
         self._logged_round = chain.state.round.number - 1
         self._log.info("running", round=chain.state.round.number)
         agent = make_agent(
             self._signer,
             self._role,
             chain,
-            node.verifier,
+            driver.verifier,
             private=self._folder.state,
             task=self._task,
             willingness=self._settings.willingness,
@@ -173,10 +173,10 @@ class DeployedAgent:
         return not self._holds_model or self._vectors.has(standing.result)
 
     def _ledger_moved(self, chain: Chain) -> None:
-        assert self._node is not None
+        assert self._driver is not None
         state, record = chain.state, chain.state.record
         self._moved_at = time.time()
-        if not self._node.agents:
+        if not self._driver.node.agents:
             return
         if state.standing.ending is None:  # It must not be taken for the model of later rounds.
             self._folder.run.model.unlink(missing_ok=True)
@@ -202,13 +202,13 @@ class DeployedAgent:
     async def _report_waits(self) -> None:
         while True:
             await asyncio.sleep(_PROGRESS_S)
-            if self._node is not None and time.time() - self._moved_at > _PROGRESS_S:
-                now = self._node.intake.chain.state.round
+            if self._driver is not None and time.time() - self._moved_at > _PROGRESS_S:
+                now = self._driver.node.chain.state.round
                 awaited = {"awaiting": names[:10]} if (names := self._awaited()) else {}
                 self._log.info("waiting", round=now.number, stage=str(now.stage), **awaited)
 
     def _awaited(self) -> list[str]:
-        agents = self._node.agents if self._node else ()
+        agents = self._driver.node.agents.values() if self._driver else ()
         return [name for each in agents if isinstance(each, Coordinator) for name in each.awaited]
 
     def _finish(self, state: State) -> None:
@@ -230,20 +230,20 @@ class DeployedAgent:
         self._log.info("the run has ended", ending=str(standing.ending), rounds=standing.committed)
 
     def _trouble(self) -> str | None:
-        if self._node is None or not self._node.bus.connected:
+        if self._driver is None or not self._driver.bus.connected:
             return "not connected to the broker"
-        if not self._node.agents:
+        if not self._driver.node.agents:
             return "not yet enrolled, or catching up with the ledger"
-        halt = self._node.intake.chain.state.round.halt
+        halt = self._driver.node.chain.state.round.halt
         return f"the run has halted: {halt.words}" if halt else None
 
     def _measure(self) -> Iterator[Metric]:
-        node = self._node
-        connected = node is not None and node.bus.connected
+        driver = self._driver
+        connected = driver is not None and driver.bus.connected
         yield GaugeMetricFamily("dppfl_connected", "Whether the broker answers", connected)
-        if node is None:
+        if driver is None:
             return
-        state = node.intake.chain.state
+        state = driver.node.chain.state
         counted = len(state.record.counted) if state.record else 0
         for name, meaning, value in (
             ("round", "The current round's number", state.round.number),
@@ -256,11 +256,11 @@ class DeployedAgent:
             ),
             ("clients_enrolled", "Clients that may take part", len(state.clients)),
             ("clients_counted", "Clients counted in the last round", counted),
-            ("ledger_height", "Decisions on the ledger", node.intake.chain.height),
+            ("ledger_height", "Decisions on the ledger", driver.node.chain.height),
             ("ledger_moved_timestamp_seconds", "When the last one was read", self._moved_at),
         ):
             yield GaugeMetricFamily(f"dppfl_{name}", meaning, value)
         refused = CounterMetricFamily("dppfl_refused_records", "Records skipped", labels=["reason"])
         for reason in Refusal:
-            refused.add_metric([reason], node.intake.refused[reason])
+            refused.add_metric([reason], driver.node.intake.refused[reason])
         yield refused

@@ -7,18 +7,17 @@ import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
+from dppfl.agents.node.chunks import records_for
 from dppfl.bus.disk import DiskBus
 from dppfl.bus.interface import Bus
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
-from dppfl.runtime.bookmark import Bookmark
 from dppfl.runtime.clock import unix_ms
-from dppfl.runtime.courier import records_for
 from dppfl.runtime.deployed.agent_folder import operator_folder
 from dppfl.runtime.deployed.enrolment import authority_in
 from dppfl.runtime.local import folder as local_folder
-from dppfl.runtime.reading import LedgerReader, remote_bus
+from dppfl.runtime.reading import LedgerReader, load_bookmark, remote_bus
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.run import parse_settings
 from dppfl.schemas.wire.decisions import Order
@@ -100,8 +99,11 @@ async def _desk(path: Path, private: str | None) -> AsyncIterator[tuple[Bus, Led
         signer, settings = authority_in(folder).signer, folder.command_settings()
         with exclusive(folder.root):
             async with remote_bus(settings.bus, folder.federation, settings.broker) as bus:
-                bookmark = Bookmark(make_private_folder(folder.state) / "bookmark", folder.genesis)
-                yield bus, LedgerReader(bus, bookmark.chain, bookmark), signer
+                file = make_private_folder(folder.state) / "bookmark"
+                bookmark = load_bookmark(file, folder.genesis)
+                reader = LedgerReader(bus, bookmark.chain, bookmark.positions)
+                file.write_bytes(bookmark.at(await reader.chain()))
+                yield bus, reader, signer
         return
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(exclusive(path))

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from dppfl.agents.base import Agent, Note
 from dppfl.agents.coordinator import Coordinator
-from dppfl.agents.dropout import Dropout
+from dppfl.agents.dropout import injected_dropouts
 from dppfl.bus.disk import DiskBus
 from dppfl.bus.interface import Bus
 from dppfl.chaincode_adapter.fabric.extra import require_fabric_extra
@@ -20,7 +20,7 @@ from dppfl.protocol.model import Model
 from dppfl.protocol.secure_sum.vectors import read_whole
 from dppfl.runtime.agent_factory import make_agent
 from dppfl.runtime.clock import unix_ms
-from dppfl.runtime.driver import Node, has_ended
+from dppfl.runtime.driver import Driver
 from dppfl.runtime.founding import Start
 from dppfl.runtime.local.folder import LocalFederation, disk_warning, save_settings
 from dppfl.runtime.local.history import History, PastRound
@@ -102,7 +102,7 @@ class LocalRun:
             ledger = make_ledger(federation, settings, verifier)
             await ledger.start()
             stack.push_async_callback(ledger.close)
-            node = Node(
+            driver = Driver(
                 genesis=federation.genesis,
                 make_agents=lambda chain: self._make_agents(chain, verifier, bus),
                 bus=bus,
@@ -113,12 +113,14 @@ class LocalRun:
                 vectors_travel=settings.bus is not None,
                 keeps_vectors=True,
                 verifier=verifier,
-                dropouts=self._dropouts(),
-                until=lambda state: has_ended(state) or state.round.stage is Stage.HALTED,
+                intercept=injected_dropouts(settings.dropout, settings.member_dropout),
+                until=lambda state: (
+                    bool(state.standing.ending) or state.round.stage is Stage.HALTED
+                ),
                 on_chain=self._ledger_moved,
                 on_note=self._observer.noted,
             )
-            state = await node.run()
+            state = await driver.run()
         model = Model(state.layout, read_whole(self._vectors, state.standing.result))
         if state.standing.committed:
             save_model(federation.folder.model, model, state.charter.metadata, self._start.frozen)
@@ -191,15 +193,6 @@ class LocalRun:
         self._history.begin()
         self._began = True
         return agents
-
-    def _dropouts(self) -> dict[str, Dropout]:
-        chances = {"client-": self._settings.dropout, "member-": self._settings.member_dropout}
-        return {
-            name: Dropout(name, chance)
-            for prefix, chance in chances.items()
-            for name in self._federation.signers
-            if chance and name.startswith(prefix)
-        }
 
     def _ledger_moved(self, chain: Chain) -> None:
         past = self._history.note(chain.state)

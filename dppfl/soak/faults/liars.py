@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from dppfl.agents.node.chunks import chunk_record
+from dppfl.agents.node.commands import Send
 from dppfl.identity.authority import new_key
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.secure_sum.vectors import VectorWriter, write_whole
@@ -14,10 +16,10 @@ from dppfl.schemas.wire.envelope import Event, Signer
 from dppfl.schemas.wire.reasons import DropReason, SkipReason
 from dppfl.schemas.wire.topics import Topic
 from dppfl.soak.invariants.audit_check import flipped
-from dppfl.soak.simulator.host import Host, Message, World
-from dppfl.soak.simulator.network import Parcel
+from dppfl.soak.simulator.host import Host, World
 from dppfl.soak.simulator.shared import parse_once
 
+Message = tuple[Event[Any], list[bytes]]  # An event, and the chunks that follow it.
 Lies = dict[str, list[Message]]  # By name, what to send in an honest message's place.
 FLOOD = 70
 
@@ -28,7 +30,11 @@ class Liar:
     def __init__(self, world: World, host: Host) -> None:
         self._world, self._host, self._dice = world, host, world.clock.dice
 
-    def __call__(self, honest: Message) -> list[Message]:
+    def __call__(self, honest: Send) -> list[bytes]:
+        told = self._instead_of((honest.event, honest.records[1:]))
+        return [record for event, chunks in told for record in (event.raw, *chunks)]
+
+    def _instead_of(self, honest: Message) -> list[Message]:
         assert self._host.agent is not None
         self._event, state = honest[0], self._host.agent.state
         match honest[0].payload:
@@ -61,7 +67,7 @@ class Liar:
         )
 
     def _but(self, **changes: Any) -> Message:
-        return self._signed(replace(self._event.payload, **changes)), None
+        return self._signed(replace(self._event.payload, **changes)), []
 
     def _either_first(self, *messages: Message) -> list[Message]:
         return self._dice.sample(messages, len(messages))
@@ -87,13 +93,17 @@ class Liar:
         }
 
     def _about_a_vector(self, honest: Message, state: State) -> Lies:
-        event, parcel = honest
+        event, chunks = honest
         field, size = state.encoding.field, state.vector_bytes
         noise = np.frombuffer(self._dice.randbytes(size), field.word) % field.prime
 
+        def chunks_of(vector: Any, words: Any) -> list[bytes]:
+            signer = self._world.cast.signers[event.sender]
+            return [chunk_record(signer, vector, 0, words.view(np.uint8))] if chunks else []
+
         def bringing(words: Any) -> Message:
             vector = write_whole(VectorWriter(event.round, event.sender, words.nbytes), words)
-            return self._but(vector=vector)[0], parcel and Parcel(vector, words.view(np.uint8))
+            return self._but(vector=vector)[0], chunks_of(vector, words)
 
         lies = {
             "false_vector": [bringing(noise)],
@@ -101,18 +111,18 @@ class Liar:
             "vector_outside_field": [bringing(noise | field.prime)],
             "short_vector": [bringing(noise[1:])],
         }
-        if parcel:
+        if chunks:
             resent = self._signed(event.payload, 1)
-            lies["corrupt_vector"] = [(resent, Parcel(parcel.vector, noise.view(np.uint8)))]
-            lies["withheld_vector"] = [(resent, None)]
+            lies["corrupt_vector"] = [(resent, chunks_of(event.payload.vector, noise))]
+            lies["withheld_vector"] = [(resent, [])]
         return lies
 
     def _about_a_decision(self, honest: Message, state: State) -> Lies:
         """A second decision for the same step. The honest one goes too, so the round can end."""
         decision = honest[0].payload
-        lies = {"second_decision": [honest, (self._signed(decision, 1), None)]}
+        lies = {"second_decision": [honest, (self._signed(decision, 1), [])]}
         if not isinstance(decision, decisions.Open):
-            skip = self._signed(decisions.Skip(SkipReason.TOO_FEW_CLIENTS, {})), None
+            skip: Message = self._signed(decisions.Skip(SkipReason.TOO_FEW_CLIENTS, {})), []
             late = isinstance(decision, decisions.Seal)
             lies["skip"] = [honest, skip] if late else self._either_first(honest, skip)
         if isinstance(decision, decisions.Group | decisions.Regroup):

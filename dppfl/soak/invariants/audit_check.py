@@ -3,6 +3,7 @@
 import itertools
 import random
 
+from dppfl.agents.node.chunks import is_chunk
 from dppfl.audit.replay.rounds import replay
 from dppfl.audit.trust import Trust
 from dppfl.audit.verdict import Outcome
@@ -35,7 +36,7 @@ def check_audit(world: World) -> str:
     if change == "tail_cut":
         records = _cut(records, entries)
         due = {Outcome.INCOMPLETE}
-        if world.ledger.states[height - 1].standing.ending:  # It is the log of a shorter run.
+        if world.ledger.chains[height - 1].state.standing.ending:  # It is the log of a shorter run.
             due.add(Outcome.PASS)
     else:
         targets = {event.raw for event in entries if event.payload.height == height}
@@ -47,7 +48,7 @@ def check_audit(world: World) -> str:
         records = [(topic, flipped(raw, bit) if raw in targets else raw) for topic, raw in records]
         due = {Outcome.FAIL}
         # At a topic's end, a damaged record cannot be told from junk after a cut.
-        if world.ledger.states[height - 1].round.number >= chain.state.round.number - 1:
+        if world.ledger.chains[height - 1].state.round.number >= chain.state.round.number - 1:
             due.add(Outcome.INCOMPLETE)
     trust = Trust()
     if dice.random() < 0.4:
@@ -69,7 +70,7 @@ def _shuffled(world: World, dice: random.Random) -> Records:
     turns = [index for index, log in enumerate(logs) for _ in log.records]
     dice.shuffle(turns)
     records = ((logs[index].topic, next(unread[index])) for index in turns)
-    return [(topic, record) for topic, record in records if isinstance(record, bytes)]
+    return [(topic, record) for topic, record in records if not is_chunk(record)]
 
 
 def _cut(records: Records, lost: list[Event[Entry]]) -> Records:

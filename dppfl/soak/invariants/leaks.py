@@ -9,22 +9,31 @@ from types import FunctionType, ModuleType
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from dppfl.agents.node.intake import Intake
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
 from dppfl.schemas.wire.envelope import Signer
 from dppfl.schemas.wire.primitives import Role
 from dppfl.soak.invariants.names import BOUNDED_MEMORY, NO_SECRETS
 from dppfl.soak.simulator.clock import demand
+from dppfl.soak.simulator.disk import CachedVectors
 from dppfl.soak.simulator.host import Host, World
-from dppfl.soak.simulator.network import Parcel
-from dppfl.soak.simulator.shared import SharedVerifier
 from dppfl.soak.simulator.task import DiceTask
 
 _WINDOW = 8  # Any eight bytes of a secret give it away, and no chance match is to be feared.
 _BATCH_BYTES = 1 << 22
 _SPARE_OBJECTS = 30  # For counters of refusals, and the last of a few values.
-_NOT_ITS_OWN = (State, Chain, Signer, DiceTask, type, Enum, FunctionType, ModuleType)
+_NOT_ITS_OWN = (
+    State,
+    Chain,
+    Signer,
+    DiceTask,
+    Host,
+    CachedVectors,
+    type,
+    Enum,
+    FunctionType,
+    ModuleType,
+)
 
 
 def check_secrets(world: World) -> None:
@@ -41,7 +50,7 @@ def check_secrets(world: World) -> None:
     everything = keys + seeds + [update.tobytes() for update in updates]
 
     logs = [*world.broker.partitions(world.broker.logs), world.ledger.log]
-    sent = {r.data.tobytes() if isinstance(r, Parcel) else r for log in logs for r in log.records}
+    sent = {record for log in logs for record in log.records}
     demand(not _holds_any(sent, everything), NO_SECRETS, "a secret is on the bus or the ledger")
     demand(not _holds_any(witness.written, seeds), NO_SECRETS, "a member wrote a seed to disk")
     if notes := " ".join(witness.notes):
@@ -75,18 +84,18 @@ def _batches(records: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def check_memory(host: Host, secrets: set[bytes]) -> None:
-    """When the run has ended, an agent must hold no more than one that has only just started."""
-    assert host.agent is not None
-    chain, verifier = host.intake.chain, SharedVerifier()
-    newborn = host.make_agent(chain, verifier)
-    newborn.step(chain, host.now())
-    held = _reachable(host.agent, host.intake)
+    """When the run has ended, a node must hold no more than one that has only just started."""
+    chain = host.node.chain
+    newborn = host.make_node(host.node.bookmark.at(chain))
+    newborn.start([host.make_agent(chain, newborn.verifier)], chain, {}, host.now())
+    list(newborn.take_commands())
+    held = _reachable(host.node)
     kept = any(
         isinstance(each, X25519PrivateKey) or (isinstance(each, bytes) and each in secrets)
         for each in held
     )
     demand(not kept, NO_SECRETS, f"{host.name} holds a secret of a closed round in memory")
-    extra = len(held) - len(_reachable(newborn, Intake(chain, verifier)))
+    extra = len(held) - len(_reachable(newborn))
     problem = f"{host.name} holds {extra} objects of closed rounds"
     demand(extra <= _SPARE_OBJECTS, BOUNDED_MEMORY, problem)
 

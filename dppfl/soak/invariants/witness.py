@@ -20,21 +20,18 @@ from dppfl.agents.base import (
 )
 from dppfl.agents.jobs.task_jobs import Trained
 from dppfl.agents.jobs.vector_jobs import MaskUpdate, SumMasks
-from dppfl.agents.member import Member
+from dppfl.agents.node.outbox import RACES
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.model import Model
 from dppfl.protocol.secure_sum.vectors import Bytes, MemoryVectors
 from dppfl.schemas.wire import decisions, events
 from dppfl.schemas.wire.envelope import Event
-from dppfl.schemas.wire.reasons import Refusal, RefusedError
+from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.soak.invariants import names as invariants
 from dppfl.soak.simulator.clock import Clock, demand
 from dppfl.soak.simulator.network import Ledger
 from dppfl.soak.simulator.parties import Cast
 from dppfl.soak.simulator.shared import parse_once
-
-# A restart or a second copy repeats a decision, and a revocation may overtake one.
-_RACES = (Refusal.WRONG_STEP, Refusal.REVOKED)
 
 
 @dataclass
@@ -62,6 +59,7 @@ class Witness:
         self._clock, self._cast, self._ledger = clock, cast, ledger
         self._authentic: set[bytes] = set()
         self._heard: dict[str, set[bytes]] = {}
+        self._rested: dict[str, tuple[int, bytes]] = {}
         self._covers: dict[bytes, bytes] = {}
         self._given: dict[bytes, tuple[int, int, str]] = {}
 
@@ -91,7 +89,20 @@ class Witness:
     def started(self, name: str) -> None:
         self._heard[name] = set()
 
-    def heard(self, agent: Agent, event: Event[Any]) -> None:
+    def stepped(self, agent: Agent, given: Input, effects: list[Effect]) -> None:
+        if isinstance(given, Event):
+            self._heard_event(agent, given)
+        for effect in effects:
+            self._acted(agent, given, effect)
+
+    def sending(self, event: Event[Any], state: State, memory: bytes) -> None:
+        """`memory` is what its sender has on disk as the event leaves."""
+        payload, sender = event.payload, event.sender
+        if event.round == state.round.number and isinstance(payload, events.MemberKey):
+            problem = f"{sender} announces a key that a crash would lose"
+            demand(self.round_keys[payload.round_key] in memory, invariants.ONE_ANSWER, problem)
+
+    def _heard_event(self, agent: Agent, event: Event[Any]) -> None:
         """Only an authentic, current event from a fitting role may reach an agent, and once."""
         payload, heard = event.payload, self._heard[agent.name]
         repeatable = isinstance(payload, decisions.Order | events.Heartbeat)
@@ -119,13 +130,12 @@ class Witness:
             p.revoked for p in self._ledger.chain.state.roster.parties.values()
         )
         problem = f"the contract refused an honest {kind}: {refusal}"
-        demand(excused or refusal.reason in _RACES, invariants.PROGRESS, problem)
+        demand(excused or refusal.reason in RACES, invariants.PROGRESS, problem)
 
-    def acted(self, agent: Agent, given: Input, effect: Effect, memory: bytes) -> None:
-        """`memory` is what the agent has on disk before this effect."""
+    def _acted(self, agent: Agent, given: Input, effect: Effect) -> None:
         if isinstance(effect, Publish):
             self.signed(effect.event)
-            self._published(agent, given, effect.event, memory)
+            self._published(agent, given, effect.event)
         elif isinstance(effect, Submit):
             self.signed(effect.decision)
         elif isinstance(effect, Remember):
@@ -135,13 +145,15 @@ class Witness:
         elif isinstance(effect, MaskUpdate):
             self._masking(effect)
 
-    def caught_up(self, agent: Agent, memory: bytes) -> None:
-        if isinstance(agent, Member):
-            now = agent.state.round.number
-            for round in range(max(1, now - 8), now):
-                key = self.round_keys.get(self.rounds[round].announced_keys.get(agent.name, b""))
-                problem = f"{agent.name} still has its key of round {round} on disk"
-                demand(key is None or key not in memory, invariants.NO_SECRETS, problem)
+    def at_rest(self, member: Agent, memory: bytes) -> None:
+        """Its node has no command left to give."""
+        if self._rested.get(member.name) == (seen := (member.state.round.number, memory)):
+            return
+        self._rested[member.name] = seen
+        for round in range(max(1, seen[0] - 8), seen[0]):
+            key = self.round_keys.get(self.rounds[round].announced_keys.get(member.name, b""))
+            problem = f"{member.name} still has its key of round {round} on disk"
+            demand(key is None or key not in memory, invariants.NO_SECRETS, problem)
 
     def computed(self, job: Job, result: Any, vectors: MemoryVectors) -> None:
         secrets = self.rounds[job.state.round.number]
@@ -150,7 +162,7 @@ class Witness:
         elif isinstance(job, SumMasks):
             secrets.mask_sums.append(job)
 
-    def _published(self, agent: Agent, given: Input, event: Event[Any], memory: bytes) -> None:
+    def _published(self, agent: Agent, given: Input, event: Event[Any]) -> None:
         payload, secrets = event.payload, self.rounds[event.round]
         if isinstance(payload, events.Ready):
             assert isinstance(given, Done) and isinstance(given.result, Trained)
@@ -160,8 +172,6 @@ class Witness:
             self.entries.append(event)
         elif isinstance(payload, events.MemberKey):
             secrets.announced_keys[agent.name] = payload.round_key
-            problem = f"{agent.name} announces a key that a crash would lose"
-            demand(self.round_keys[payload.round_key] in memory, invariants.ONE_ANSWER, problem)
         elif isinstance(payload, events.MaskSum):
             assert isinstance(given, Done) and isinstance(given.job, SumMasks)
             sealed = self.seals.get(event.round)

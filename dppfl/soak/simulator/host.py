@@ -1,39 +1,40 @@
-"""The simulator's driver: one agent in a process of its own, run as `runtime.node` runs it."""
+"""The simulator's driver: carries out a node's commands on a simulated bus, ledger and disk."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, assert_never
 
-from dppfl.agents.base import Agent, Done, Input, Job, Note, Publish, Recorded, Remember, Submit
+from dppfl.agents.base import Agent, Effect, Input
 from dppfl.agents.client import Client
-from dppfl.agents.committer import Committer, first_to_relay
+from dppfl.agents.committer import Committer
 from dppfl.agents.coordinator import Coordinator
 from dppfl.agents.jobs.task_jobs import Train
 from dppfl.agents.member import Member
-from dppfl.agents.node.intake import Admitted, Intake
+from dppfl.agents.node import commands
+from dppfl.agents.node.bookmark import Bookmark
+from dppfl.agents.node.chunks import is_chunk
+from dppfl.agents.node.node import Node
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.model import Layout, Model
-from dppfl.protocol.secure_sum.vectors import ForEach, MemoryVectors, in_order, read_whole
+from dppfl.protocol.secure_sum.vectors import ForEach, in_order, read_whole
 from dppfl.schemas.settings.scenario import Scenario
 from dppfl.schemas.wire.envelope import Event
-from dppfl.schemas.wire.events import Entry, Heartbeat, vector_sent_with
-from dppfl.schemas.wire.primitives import Role, VectorRef
+from dppfl.schemas.wire.events import Entry
+from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import RefusedError
-from dppfl.schemas.wire.topics import Topic
+from dppfl.schemas.wire.topics import Record, Topic
 from dppfl.soak.invariants.witness import Witness
 from dppfl.soak.simulator.clock import Clock
+from dppfl.soak.simulator.disk import Disk
 from dppfl.soak.simulator.machine import Machine
-from dppfl.soak.simulator.network import RETRY_S, Broker, Ledger, Log, Parcel, Record, Weather
+from dppfl.soak.simulator.network import RETRY_S, Broker, Ledger, Log, Weather
 from dppfl.soak.simulator.parties import Cast
 from dppfl.soak.simulator.shared import SharedVerifier
 from dppfl.soak.simulator.task import DiceTask
 
-Message = tuple[Event[Any], Parcel | None]
-LONGEST_LEDGER_RETRY_S = 5.0
 _TICK_S = 1e-6  # So that rounding never wakes an agent just short of its deadline.
 
 
@@ -53,34 +54,42 @@ class World:
 class _Reader:
     log: Log
     position: int
-    take: Callable[[Log, int], None]
     fetching: bool = False
 
 
 class Host(Machine):
+    """One agent in a process of its own. It is also the workspace of that agent's jobs."""
+
     each: ForEach = staticmethod(in_order)
 
     def __init__(self, world: World, name: str) -> None:
         super().__init__(world.clock, name)
         self.role = world.cast.roles[name]
-        self.lie: Callable[[Message], list[Message]] | None = None
+        self.lie: Callable[[commands.Send], list[bytes]] | None = None
         self.on_refusal: Callable[[Event[Any]], None] = lambda _: None
-        self.agent: Agent | None = None
         self.overtaken = 0  # Records that arrived after a later one.
-        # What is on disk.
-        self.memory = b""
-        self.vectors = MemoryVectors()
-        self._bookmark: Chain = world.ledger.first
+        self.disk = Disk(world.clock)
+        self.vectors = self.disk.vectors
         self._world = world
         self._readers: list[_Reader] = []
-        self._outbox: deque[Submit | tuple[Event[Any], Record]] = deque()
-        self.intake = Intake(self._bookmark, SharedVerifier())
+        self._on_the_wire: tuple[Topic, bytes] | None = None
+        self.node = self.make_node(b"")
+
+    @property
+    def agent(self) -> Agent | None:
+        return None if "down" in self._obstacles else self.node.agents.get(self.name)
 
     def blank(self, layout: Layout) -> Model:
         return Model(layout)
 
     def model(self, state: State) -> Model:
         return Model(state.layout, read_whole(self.vectors, state.standing.model))
+
+    def make_node(self, stored: bytes) -> Node:
+        ledger = self._world.ledger
+        bookmark = Bookmark(self._world.cast.genesis.raw, stored, lambda _: ledger.chains[0])
+        bookmark.chain = ledger.shared(bookmark.chain)
+        return Node(bookmark, self.vectors, SharedVerifier(), intercept=self._watch_step)
 
     def make_agent(self, chain: Chain, verifier: Verifier) -> Agent:
         world = self._world
@@ -90,69 +99,105 @@ class Host(Machine):
         if self.role is Role.COMMITTER:
             return Committer(signer, chain, world.task)
         if self.role is Role.MEMBER:
-            return Member(signer, chain, verifier, entropy, self.memory)
+            return Member(signer, chain, verifier, entropy, self.disk.memory)
         return Client(signer, chain, world.task, entropy, world.scenario.willingness.get(self.name))
 
     def _boot(self) -> None:
-        world = self._world
-        if self._clock.chance(0.5):  # Both are mere caches.
-            self.vectors = MemoryVectors()
-        if self._clock.chance(0.1):
-            self._bookmark = world.ledger.first
+        world, refused = self._world, self.node.intake.refused
         if self.role is Role.COMMITTER:
             self.vectors.held |= world.cast.initial.held
-        self._verifier, refused = SharedVerifier(), self.intake.refused
-        self.intake = Intake(self._bookmark, self._verifier)
-        self.intake.refused = refused
-        self._expected: set[VectorRef] = set()
-        self._waiting: dict[VectorRef, list[Job]] = {}
+        self.node = self.make_node(self.disk.bookmark)
+        self.node.intake.refused.update(refused)
         self._armed, self._newest = math.inf, 0.0
-        self._round = self._bookmark.state.round.number
-        self._replay_from = self._bookmark.state.standing.result.round
-        if world.scenario.ledger == "fabric" and self.role is not Role.COMMITTER:
-            log, position, take = world.ledger.log, self._bookmark.height, self._take_decision
-        else:
-            [log] = world.broker.logs[Topic.LEDGER]
-            position, take = log.position_of(self._round), self._take_record
-        self._unread = len(log.records) - position
-        self._follow(log, position, take)
-        if not self._unread:
-            self._start_agent()
+        reads_ledger = world.scenario.ledger == "fabric" and self.role is not Role.COMMITTER
+        [log] = [world.ledger.log] if reads_ledger else world.broker.logs[Topic.LEDGER]
+        self.node.catch_up(len(log.records), reads_ledger=reads_ledger)
+        self._obey()
 
     def _die(self) -> None:
         broker = self._world.broker
         for reader in self._readers:
             del reader.log.readers[self.name]
         broker.listeners.pop(self.name, None)
-        sending = self._outbox[0] if self._outbox else None
-        if isinstance(sending, tuple) and self._clock.chance(0.3):  # It was on the wire already.
-            topic, late = sending[0].payload.topic, self._world.weather.hop()
-            self._clock.after(late, broker.publish, topic, self.name, sending[1])
-        self.agent, self._readers, self._outbox = None, [], deque()
+        if self._on_the_wire and self._clock.chance(0.3):
+            topic, record = self._on_the_wire
+            self._clock.after(self._world.weather.hop(), broker.publish, topic, self.name, record)
+        self._readers, self._on_the_wire = [], None
+        self.disk.crash()
 
-    def _start_agent(self) -> None:
-        world, chain = self._world, self.intake.chain
-        self.agent = agent = self.make_agent(chain, self._verifier)
-        agent.refused = self.intake.refused
-        world.witness.started(self.name)
-        topics = {kind.topic for kind in agent.listens_to}
-        if self.role in (Role.CLIENT, Role.COMMITTER):
-            topics.add(Topic.COMMIT)
-        if Topic.HEARTBEAT in topics:
-            world.broker.listeners[self.name] = self._beat_arrives
-        for log in world.broker.partitions(sorted(topics - {Topic.HEARTBEAT})):
-            start = 0 if log.topic is Topic.OPERATOR else log.position_of(self._replay_from)
-            self._follow(log, start, self._take_record)
-        if self.role is Role.COMMITTER:
-            self._follow(world.ledger.log, first_to_relay(chain), self._relay)
-        self._step(chain)
+    def _watch_step(self, agent: Agent, given: Input, effects: list[Effect]) -> list[Effect]:
+        self._world.witness.stepped(agent, given, effects)
+        return effects
+
+    def _obey(self) -> None:
+        node, world = self.node, self._world
+        if not node.agents and node.is_caught_up:
+            world.witness.started(self.name)
+            orders = world.broker.ends(Topic.OPERATOR) if self.role is Role.COMMITTER else {}
+            node.start([self.make_agent(node.chain, node.verifier)], node.chain, orders, self.now())
+        for command in node.take_commands():
+            self._carry_out(command)
+        if self.role is Role.MEMBER and self.agent:
+            world.witness.at_rest(self.agent, self.disk.memory)
+        if node.deadline < self._armed:
+            self._armed = node.deadline
+            seconds = max(0.0, node.deadline - self.now().seconds) / self.pace
+            self.later(seconds + _TICK_S, self._wake, node.deadline)
+
+    def _wake(self, deadline: float) -> None:
+        if deadline == self._armed:
+            self._armed = math.inf
+            self.node.wake(self.now())
+            self._obey()
+
+    def _carry_out(self, command: commands.Command) -> None:
+        world, weather = self._world, self._world.weather
+        match command:
+            case commands.SendHeartbeat(event):
+                if "out" not in self._obstacles:
+                    world.broker.beat(event.raw)
+            case commands.Send():
+                world.witness.sending(command.event, self.node.chain.state, self.disk.memory)
+                self._send(command, self.lie(command) if self.lie else command.records)
+            case commands.RunJob(job=job):
+                lasts = weather.training if isinstance(job, Train) else weather.vector
+                self.later(0 if job.instant else lasts(), self._finish_job, command)
+                self._passed("job")
+            case commands.Store(memory=memory):
+                self.disk.memory = memory
+                self._passed("memory")
+            case commands.SubmitDecision(pause_s=pause_s):
+                self.later(pause_s + weather.hop(), self._submit, command.decision, line="out")
+            case commands.SaveBookmark(data):
+                self.disk.save_bookmark(data)
+            case commands.DropRounds(before, kept):
+                self.vectors.delete_before(before, kept)
+            case commands.LogNote(note=note):
+                self._clock.tell(self.name, note.message)
+            case commands.ReadTopics((Topic.HEARTBEAT,)):
+                world.broker.listeners[self.name] = self._heartbeat_arrives
+            case commands.ReadTopics(topics, start):
+                for log in world.broker.partitions(topics):
+                    self._follow(_Reader(log, start.get(log.partition, 0)))
+            case commands.ReadLedger(height):
+                self._follow(_Reader(world.ledger.log, height))
+            case commands.ShowChain():
+                pass
+            case _:
+                assert_never(command)
+
+    def _finish_job(self, command: commands.RunJob) -> None:
+        if command.job.state.round.number == self.node.chain.state.round.number:
+            result = command.job.run(self)
+            self._world.witness.computed(command.job, result, self.vectors)
+            self.node.finished(command, result, self.now())
+            self._obey()
 
     # Reading
 
-    def _follow(self, log: Log, position: int, take: Callable[[Log, int], None]) -> None:
-        reader = _Reader(log, position, take)
+    def _follow(self, reader: _Reader) -> None:
         self._readers.append(reader)
-        log.readers[self.name] = lambda: self._fetch(reader)
+        reader.log.readers[self.name] = lambda: self._fetch(reader)
         self._fetch(reader)
 
     def _fetch(self, reader: _Reader) -> None:
@@ -162,191 +207,82 @@ class Host(Machine):
             self.later(self._world.weather.fetch(), self._read, reader, end, line="in")
 
     def _read(self, reader: _Reader, end: int) -> None:
-        ledger = self._world.ledger
-        if reader.log is ledger.log and ledger.outages:
+        ledger, log = self._world.ledger, reader.log
+        if log is ledger.log and ledger.outages:
             self.later(1.0, self._read, reader, end, line="in")
             return
-        for position in range(reader.position, end):
-            reader.take(reader.log, position)
-            if self.agent is None:
-                self._unread -= 1
-                if not self._unread:
-                    self._start_agent()
+        for at in range(reader.position, end):
+            if log is ledger.log:
+                self.node.take_decision(log.records[at], self.now())
+            else:
+                self.overtaken += log.times[at] < self._newest
+                self._newest = max(self._newest, log.times[at])
+                self.node.take_record(
+                    Record(log.partition, at, at + 1, log.records[at]), self.now()
+                )
+            self._obey()
         reader.position, reader.fetching = end, False
         self._fetch(reader)
 
-    def _take_decision(self, log: Log, position: int) -> None:
-        self._dispatch(self.intake.follow(log.records[position]))
-
-    def _relay(self, log: Log, position: int) -> None:
-        self._step(Recorded(position, log.records[position]))
-
-    def _take_record(self, log: Log, position: int) -> None:
-        record = log.records[position]
-        self.overtaken += log.times[position] < self._newest
-        self._newest = max(self._newest, log.times[position])
-        if not isinstance(record, Parcel):
-            self._take_event(log.topic, record)
-        elif record.vector in self._expected:
-            self._expected.remove(record.vector)
-            self.vectors.held[record.vector] = record.data
-            for job in self._waiting.pop(record.vector, []):
-                self._start_job(job)
-
-    def _beat_arrives(self, raw: bytes) -> None:
+    def _heartbeat_arrives(self, raw: bytes) -> None:
         if self.agent and "in" not in self._obstacles:
-            self._run(self._life, (None, self._take_event, (Topic.HEARTBEAT, raw)))
+            self._run(self._life, (None, self._take_heartbeat, (raw,)))
 
-    def _take_event(self, topic: Topic, raw: bytes) -> None:
-        if event := self.intake.screen(topic, raw):
-            if (vector := vector_sent_with(event.payload)) and not self.vectors.has(vector):
-                self._expected.add(vector)
-            self._dispatch(self.intake.admit(event))
-
-    def _dispatch(self, admitted: Admitted) -> None:
-        for given in admitted:
-            if isinstance(given, Chain):
-                self._ledger_moved(given)
-            elif self.agent and type(given.payload) in self.agent.listens_to:
-                self._world.witness.heard(self.agent, given)
-                self._step(given)
-
-    def _ledger_moved(self, chain: Chain) -> None:
-        state = chain.state
-        closed, self._round = self._round != state.round.number, state.round.number
-        if closed:
-            self._waiting = {}
-        if self.agent is None:
-            return
-        self._step(chain)
-        if closed:
-            self._bookmark, held = chain, self.vectors.held
-            kept = state.standing.kept
-            for vector in [v for v in held if v.round < self._round and v not in kept]:
-                del held[vector]
-
-    # Acting
-
-    def _step(self, given: Input) -> None:
-        agent, witness = self.agent, self._world.witness
-        assert agent is not None
-        now = self.now()
-        for effect in agent.step(given, now):
-            witness.acted(agent, given, effect, self.memory)
-            if isinstance(effect, Job):
-                self._start_job(effect)
-                self._passed("job")
-            elif isinstance(effect, Remember):
-                self.memory = effect.memory
-                self._passed("memory")
-            elif isinstance(effect, Note):
-                self._clock.tell(self.name, effect.message)
-            elif isinstance(effect, Submit):
-                self._enqueue(effect)
-            else:
-                self._publish(effect)
-        if isinstance(given, Chain):
-            witness.caught_up(agent, self.memory)
-        if agent.deadline < self._armed:
-            self._armed = agent.deadline
-            self._sleep(agent.deadline)
-
-    def _sleep(self, deadline: float) -> None:
-        seconds = max(0.0, deadline - self.now().seconds) / self.pace
-        self.later(seconds + _TICK_S, self._wake, deadline)
-
-    def _wake(self, deadline: float) -> None:
-        if deadline != self._armed:
-            return
-        if self.now().seconds < deadline:  # A pause stopped the clock.
-            self._sleep(deadline)
-        else:
-            self._armed = math.inf
-            self._step(None)
-
-    def _start_job(self, job: Job) -> None:
-        for vector in job.needs():
-            if not self.vectors.has(vector):
-                self._waiting.setdefault(vector, []).append(job)
-                return
-        weather = self._world.weather
-        lasts = weather.training if isinstance(job, Train) else weather.vector
-        self.later(0 if job.instant else lasts(), self._finish_job, job)
-
-    def _finish_job(self, job: Job) -> None:
-        if job.state.round.number == self._round:
-            result = job.run(self)
-            self._world.witness.computed(job, result, self.vectors)
-            self._step(Done(job, result))
+    def _take_heartbeat(self, raw: bytes) -> None:
+        self.node.take_record(Record((Topic.HEARTBEAT, 0), 0, 0, raw), self.now())
+        self._obey()
 
     # Writing
 
-    def _publish(self, effect: Publish) -> None:
-        event = effect.event
-        if isinstance(event.payload, Heartbeat):
-            if "out" not in self._obstacles:
-                self._world.broker.beat(event.raw)
-            return
-        vector = vector_sent_with(event.payload)
-        honest = event, Parcel(vector, self.vectors.held[vector]) if vector else None
-        for sent, parcel in self.lie(honest) if self.lie else [honest]:
-            self._enqueue((sent, sent.raw))
-            if parcel:
-                self._enqueue((sent, parcel))
+    def _send(self, command: commands.Send, records: list[bytes], pause: float = 0.0) -> None:
+        """A record at a time, so that a crash can fall between an event and its vector."""
+        weather = self._world.weather
+        self._on_the_wire = command.event.payload.topic, records[0]
+        takes = weather.vector() if is_chunk(records[0]) else weather.hop()
+        self.later(pause + takes, self._deliver, command, records, line="out")
 
-    def _enqueue(self, item: Submit | tuple[Event[Any], Record]) -> None:
-        self._outbox.append(item)
-        if len(self._outbox) == 1:
-            self._send(0.0)
-
-    def _send(self, pause: float) -> None:
-        item, weather = self._outbox[0], self._world.weather
-        if isinstance(item, Submit):
-            self.later(pause + weather.hop(), self._submit, item.decision, pause, line="out")
-        else:
-            takes = weather.vector() if isinstance(item[1], Parcel) else weather.hop()
-            self.later(pause + takes, self._deliver, *item, line="out")
-
-    def _sent(self, effect: str) -> None:
-        self._outbox.popleft()
-        self._passed(effect)
-        if self._outbox:
-            self._send(0.0)
-
-    def _deliver(self, event: Event[Any], record: Record) -> None:
-        weather, kind = self._world.weather, type(event.payload).__name__
+    def _deliver(self, command: commands.Send, records: list[bytes]) -> None:
+        weather, event = self._world.weather, command.event
         lost = weather.strikes("lost_message", weather.faults.loss)
         if not lost or self._clock.chance(0.5):  # Or else only the acknowledgement was lost.
-            self._world.broker.publish(event.payload.topic, self.name, record)
+            self._world.broker.publish(event.payload.topic, self.name, records[0])
         if lost:
-            self._send(RETRY_S)
-        elif isinstance(record, Parcel):
+            self._send(command, records, RETRY_S)
+            return
+        self._on_the_wire, kind = None, type(event.payload).__name__
+        if is_chunk(records[0]):
             self._clock.tell(self.name, f"has sent the vector of {kind}")
-            self._sent("vector")
+            self._passed("vector")
         else:
-            about = event.payload.height if isinstance(event.payload, Entry) else "of round"
-            self._clock.tell(self.name, f"sends {kind} {about}" + _when(event))
-            self._sent(kind)
+            self._clock.tell(self.name, f"sends {kind} {_when(event)}")
+            self._passed(kind)
+        if records[1:]:
+            self._send(command, records[1:])
+        else:
+            self.node.outboxes[self.name].delivered()
+            self._obey()
 
-    def _submit(self, decision: Event[Any], pause: float) -> None:
-        world = self._world
-        weather = world.weather
+    def _submit(self, decision: Event[Any]) -> None:
+        world, weather, refusal = self._world, self._world.weather, None
         unknown = world.ledger.outages or weather.strikes(
             "unknown_outcome", weather.faults.unknown_outcome
         )
         if not world.ledger.outages and (not unknown or self._clock.chance(0.5)):
             try:
                 world.ledger.submit(decision, self.vectors)
-            except RefusedError as refusal:
-                world.witness.refused(decision, refusal)
+            except RefusedError as error:
+                world.witness.refused(decision, refusal := error)
                 self.on_refusal(decision)
+        outbox = self.node.outboxes[self.name]
         if unknown:
-            self._send(min(max(2 * pause, 0.1), LONGEST_LEDGER_RETRY_S))
+            outbox.unanswered()
         else:
-            self._sent("submission")
+            self._passed("submission")
+            outbox.refused(refusal) if refusal else outbox.delivered()
+        self._obey()
 
 
 def _when(event: Event[Any]) -> str:
     if isinstance(event.payload, Entry):
-        return ""
-    return f" {event.round}, wave {event.wave}" if event.wave else f" {event.round}"
+        return str(event.payload.height)
+    return f"of round {event.round}" + (f", wave {event.wave}" if event.wave else "")

@@ -1,34 +1,26 @@
 """The simulated broker and ledger, and the weather between them and the agents."""
 
-import bisect
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
+from dppfl.agents.node.chunks import Assembler, is_chunk
 from dppfl.protocol.contract import apply as contract
-from dppfl.protocol.secure_sum.vectors import Bytes, MemoryVectors, VectorSource
+from dppfl.protocol.contract.chain import Chain
+from dppfl.protocol.secure_sum.vectors import VectorSource
 from dppfl.schemas.settings.scenario import Faults, Scenario
 from dppfl.schemas.wire.decisions import Commit
 from dppfl.schemas.wire.envelope import Event
-from dppfl.schemas.wire.primitives import VectorRef
-from dppfl.schemas.wire.topics import LOGGED_TOPICS, Topic
+from dppfl.schemas.wire.events import vector_sent_with
+from dppfl.schemas.wire.reasons import RefusedError
+from dppfl.schemas.wire.topics import LOGGED_TOPICS, Positions, Record, Topic
 from dppfl.soak.simulator.clock import Clock
-from dppfl.soak.simulator.shared import SharedChain, SharedVerifier
+from dppfl.soak.simulator.disk import CachedVectors
+from dppfl.soak.simulator.shared import SharedChain, SharedVerifier, parse_once
 
 RETRY_S = 0.2
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """A vector's signed chunks, which follow the event that names them."""
-
-    vector: VectorRef
-    data: Bytes
-
-
-Record = bytes | Parcel
 
 
 class Weather:
@@ -74,38 +66,38 @@ class Weather:
 class Log:
     """One partition: it keeps its order, and can be read again from any position."""
 
-    def __init__(self, topic: Topic) -> None:
-        self.topic = topic
-        self.records: list[Any] = []
+    def __init__(self, topic: Topic, number: int = 0) -> None:
+        self.topic, self.partition = topic, (topic, number)
+        self.records: list[bytes] = []
         self.readers: dict[str, Callable[[], None]] = {}
         self.times: list[float] = []
-        self._rounds: list[int] = []
 
-    def append(self, record: Record, round: int = 0, seconds: float = 0.0) -> None:
+    def append(self, record: bytes, seconds: float = 0.0) -> None:
         self.records.append(record)
         self.times.append(seconds)
-        self._rounds.append(round)
         for wake in self.readers.values():
             wake()
-
-    def position_of(self, round: int) -> int:
-        """Where the records begin that came once the ledger had reached this round."""
-        return bisect.bisect_left(self._rounds, round)
 
 
 class Ledger:
     """The contract over a list. As Fabric, it also checks S = Z − R, and agents read it."""
 
     def __init__(self, genesis: Event[Any], checks_sums: bool) -> None:
-        self.first = self.chain = SharedChain.of(SharedChain.begin(genesis.raw))
+        self.chain = SharedChain.of(SharedChain.begin(genesis.raw))
         self.log = Log(Topic.LEDGER)
         self.log.append(genesis.raw)
-        self.states = [self.chain.state]  # After each decision.
+        self.chains = [self.chain]  # After each decision.
         self.outages = 0
         self.on_entry: Callable[[Event[Any]], None] = lambda _: None
         self._checks_sums = checks_sums
         self._recorded = {genesis.raw}
         self._verifier = SharedVerifier()
+
+    def shared(self, restored: Chain) -> Chain:
+        """The same chain as a bookmark gave, on which the contract's work is done already."""
+        chain = self.chains[restored.height - 1]
+        assert (restored.head, restored.state) == (chain.head, chain.state)
+        return chain
 
     def submit(self, decision: Event[Any], vectors: VectorSource) -> None:
         if decision.raw in self._recorded:
@@ -114,7 +106,7 @@ class Ledger:
             contract.apply(self.chain.state, decision.raw, self._verifier, vectors)
         self.chain = self.chain.extended(decision.raw, self._verifier)
         self._recorded.add(decision.raw)
-        self.states.append(self.chain.state)
+        self.chains.append(self.chain)
         self.log.append(decision.raw)
         self.on_entry(decision)
 
@@ -122,10 +114,11 @@ class Ledger:
 class Broker:
     def __init__(self, clock: Clock, weather: Weather, ledger: Ledger, partitions: int) -> None:
         self.logs: dict[Topic, list[Log]] = {
-            topic: [Log(topic) for _ in range(1 if topic is Topic.LEDGER else partitions)]
+            topic: [Log(topic, n) for n in range(1 if topic is Topic.LEDGER else partitions)]
             for topic in LOGGED_TOPICS
         }
-        self.vectors = MemoryVectors()  # The sound ones, as an auditor would fetch them.
+        self.vectors = CachedVectors()  # The sound ones, as an auditor would fetch them.
+        self._assembler = Assembler(self.vectors, Counter())
         self.listeners: dict[str, Callable[[bytes], None]] = {}
         self.on_event: Callable[[Topic, bytes], None] = lambda topic, raw: None
         self._clock, self._weather, self._ledger = clock, weather, ledger
@@ -133,20 +126,29 @@ class Broker:
     def partitions(self, topics: Iterable[Topic]) -> list[Log]:
         return [log for topic in topics for log in self.logs[topic]]
 
-    def append(self, topic: Topic, key: str, record: Record) -> None:
+    def ends(self, topic: Topic) -> Positions:
+        return {log.partition: len(log.records) for log in self.logs[topic]}
+
+    def append(self, topic: Topic, key: str, record: bytes) -> None:
         logs = self.logs[topic]
         log = logs[zlib.crc32(key.encode()) % len(logs)]
-        log.append(record, self._ledger.chain.state.round.number, self._clock.now)
-        if isinstance(record, Parcel) and not self.vectors.has(record.vector):
-            self.vectors.held[record.vector] = record.data
+        log.append(record, self._clock.now)
+        content = self._assembler.take(
+            Record(log.partition, 0, 0, record), self._ledger.chain.state
+        )
+        with suppress(RefusedError):
+            if isinstance(content, bytes) and (
+                ref := vector_sent_with(parse_once(content).payload)
+            ):
+                self._assembler.expect(ref, log.partition)
 
-    def publish(self, topic: Topic, key: str, record: Record) -> None:
+    def publish(self, topic: Topic, key: str, record: bytes) -> None:
         self.append(topic, key, record)
         weather = self._weather
         if weather.strikes("duplicate", weather.faults.duplicates):
             late = weather.downtime() if self._clock.chance(0.2) else weather.hop()
             self._clock.after(late, self.append, topic, key, record)
-        if isinstance(record, bytes):
+        if not is_chunk(record):
             self.on_event(topic, record)
 
     def beat(self, raw: bytes) -> None:

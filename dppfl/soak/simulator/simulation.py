@@ -159,7 +159,7 @@ class Simulation:
         if not (self._flawless and self._state.standing.ending and self.operator.is_idle):
             return False
         height = self.world.ledger.chain.height
-        return all(h.agent and h.intake.chain.height == height for h in self.hosts.values())
+        return all(h.agent and h.node.chain.height == height for h in self.hosts.values())
 
     def _check_the_end(self) -> None:
         world, witness, checks = self.world, self.world.witness, self._report.checks
@@ -174,7 +174,9 @@ class Simulation:
             if host.role in (Role.CLIENT, Role.COMMITTER) and result != self._state.standing.model:
                 demand(host.vectors.has(result), BEST_MODEL, f"{host.name} lacks the result")
             self._report.totals["reordered"] += host.overtaken
-            self._report.refused += Counter({str(k): n for k, n in host.intake.refused.items()})
+            self._report.refused += Counter(
+                {str(k): n for k, n in host.node.intake.refused.items()}
+            )
             if host.role is not Role.CLIENT or host.name in ("client-0", "client-1"):
                 leaks.check_memory(host, secrets)
         checks[f"audits_after_{check_audit(world)}"] += 1

@@ -8,19 +8,25 @@ reader keeps only chunks that it expects, and junk costs it one hash at most.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from blake3 import blake3
 
-from dppfl.bus.interface import Partition, Record
 from dppfl.protocol.contract.state import State
-from dppfl.protocol.secure_sum.vectors import Bytes, VectorWriter, digest_of
+from dppfl.protocol.secure_sum.vectors import (
+    Bytes,
+    VectorSource,
+    VectorStore,
+    VectorWriter,
+    digest_of,
+)
 from dppfl.schemas import limits
 from dppfl.schemas.wire.envelope import Event, Signer, pack, signature_holds, unpack
 from dppfl.schemas.wire.events import Payload, vector_sent_with
 from dppfl.schemas.wire.primitives import Count, Digest, Frozen, Name, Role, VectorRef, chunk_count
 from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
-from dppfl.storage.vector_folder import VectorFolder
+from dppfl.schemas.wire.topics import Partition, Record
 
 CHUNK_FORMAT = 1
 _MARKER = b"\xc1"  # The one byte that msgpack never uses, so no event begins with it.
@@ -52,7 +58,7 @@ def _record(signer: Signer, label: _Label, data: Bytes, digest: bytes) -> bytes:
     return b"".join((_MARKER, len(head).to_bytes(2), head, data.data))
 
 
-def records_for(signer: Signer, event: Event[Payload], vectors: VectorFolder) -> Iterator[bytes]:
+def records_for(signer: Signer, event: Event[Payload], vectors: VectorSource) -> Iterator[bytes]:
     """The records that carry an event and its vector, made one at a time."""
     size = len(event.raw)
     if size <= limits.MAX_RECORD_BYTES:
@@ -73,6 +79,12 @@ def is_chunk(record: bytes) -> bool:
     return record.startswith(_MARKER)
 
 
+class ArrivingVectors(VectorStore, Protocol):
+    def mark_verified(self, ref: VectorRef) -> None: ...
+
+    def mark_corrupt(self, ref: VectorRef) -> None: ...
+
+
 _Key = tuple[Partition, int | None, str, bytes]
 
 
@@ -84,10 +96,10 @@ class _Assembly:
     writer: VectorWriter | None = None
 
 
-class Courier:
+class Assembler:
     """The receiving side."""
 
-    def __init__(self, vectors: VectorFolder, refused: Counter[Refusal]) -> None:
+    def __init__(self, vectors: ArrivingVectors, refused: Counter[Refusal]) -> None:
         self._vectors, self._refused = vectors, refused
         self._assemblies: dict[_Key, _Assembly] = {}
         self._pieces: dict[str, dict[bytes, dict[int, bytes]]] = {}
@@ -108,7 +120,9 @@ class Courier:
                 self._drop(key)
 
     def take(self, record: Record, state: State) -> VectorRef | bytes | None:
-        """A vector that this chunk completes or proves corrupt, or an event that it completes."""
+        """An event that the record is or completes, or a vector that it completes or condemns."""
+        if not is_chunk(record.value):
+            return record.value
         try:
             value = record.value
             start = 3 + int.from_bytes(value[1:3])

@@ -1,17 +1,16 @@
 """Where a process had got to when a round last closed, so that a restart reads one round only."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from blake3 import blake3
 
-from dppfl.bus.interface import Partition, Record
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import KEYS, State
 from dppfl.schemas.wire.envelope import Event, pack, unpack
 from dppfl.schemas.wire.events import NewModel, NewMoments
 from dppfl.schemas.wire.primitives import DIGEST_BYTES, Frozen
-from dppfl.schemas.wire.topics import Topic
+from dppfl.schemas.wire.topics import Partition, Record, Topic
 
 _DOMAIN = b"dppfl bookmark 1\0"
 
@@ -24,15 +23,16 @@ class _Stored(Frozen, frozen=True):
 
 
 class Bookmark:
-    """Only a short cut. Without its file, or with a damaged one, the log is read from the start."""
+    """Only a short cut. If `data` is empty or damaged, the log is read from the start."""
 
-    def __init__(self, path: Path, genesis: bytes) -> None:
-        self._path, self._key = path, blake3(_DOMAIN + genesis).digest()
+    def __init__(
+        self, genesis: bytes, data: bytes, begin: Callable[[bytes], Chain] = Chain.begin
+    ) -> None:
+        self.genesis, self._key = genesis, blake3(_DOMAIN + genesis).digest()
         self._anchors: dict[tuple[Partition, type, int], int] = {}
         self.positions: dict[Partition, int] = {}
-        data = path.read_bytes() if path.exists() else b""
         if self._checksum(data[DIGEST_BYTES:]) != data[:DIGEST_BYTES]:
-            self.chain = Chain.begin(genesis)
+            self.chain = begin(genesis)
             return
         stored = unpack(data[DIGEST_BYTES:], _Stored)
         state = State.load(stored.state.get)
@@ -53,7 +53,8 @@ class Bookmark:
             key = (record.partition, type(event.payload), event.round)
             self._anchors.setdefault(key, record.position)
 
-    def save(self, chain: Chain) -> None:
+    def at(self, chain: Chain) -> bytes:
+        """What to store, so that a restart reads again all that this chain's round needs."""
         now, standing = chain.state.round.number, chain.state.standing
         needed_from: dict[type, int] = {
             NewModel: standing.result.round,
@@ -70,4 +71,4 @@ class Bookmark:
         state = {key: pack(getattr(chain.state, key)) for key in KEYS}
         places = [(*partition, position) for partition, position in positions.items()]
         body = pack(_Stored(chain.height, chain.head, state, places))
-        self._path.write_bytes(self._checksum(body) + body)
+        return self._checksum(body) + body
