@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
-from soak_support import CI_SEEDS
 
 from dppfl.agents import client
 from dppfl.agents.base import Note, Remember
@@ -398,13 +397,14 @@ def unfinished_vectors_are_given_up(patch):
 
 @pytest.mark.parametrize("rule", MUTATIONS)
 def test_the_simulator_fails_without(rule, monkeypatch):
-    # Another test shows that these seeds pass as they are.
     mutation, noticed_as, fault = MUTATIONS[rule]
     mutation(monkeypatch)
-    worlds = [world for world in map(draw_scenario, CI_SEEDS) if world.clients <= 8]
+    worlds = [world for world in map(draw_scenario, range(400)) if world.clients <= 8]
     noticed = set()
     for world in sorted(worlds, key=lambda world: -getattr(world.faults, fault)):
         noticed |= {failure.invariant for failure in simulate(world, world.rules.seed).failures}
         if noticed_as in noticed:
+            monkeypatch.undo()
+            assert not simulate(world, world.rules.seed).failures
             return
     pytest.fail(f"no seed broke '{noticed_as}'; broken instead: {noticed or 'nothing'}")

@@ -20,6 +20,7 @@ from dppfl.agents.base import (
 )
 from dppfl.agents.jobs.task_jobs import Trained
 from dppfl.agents.jobs.vector_jobs import MaskUpdate, SumMasks
+from dppfl.agents.member import Member
 from dppfl.agents.node.outbox import RACES
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.model import Model
@@ -58,7 +59,8 @@ class Witness:
         self.lies: set[bytes] = set()
         self._clock, self._cast, self._ledger = clock, cast, ledger
         self._authentic: set[bytes] = set()
-        self._heard: dict[str, set[bytes]] = {}
+        self._heard: defaultdict[str, dict[bytes, Event[Any]]] = defaultdict(dict)
+        self._heard_before: defaultdict[str, dict[bytes, Event[Any]]] = defaultdict(dict)
         self._rested: dict[str, tuple[int, bytes]] = {}
         self._covers: dict[bytes, bytes] = {}
         self._given: dict[bytes, tuple[int, int, str]] = {}
@@ -87,7 +89,7 @@ class Witness:
                 self.rounds[event.round].readies.append(event)
 
     def started(self, name: str) -> None:
-        self._heard[name] = set()
+        self._heard_before[name] |= self._heard.pop(name, {})
 
     def stepped(self, agent: Agent, given: Input, effects: list[Effect]) -> None:
         if isinstance(given, Event):
@@ -116,7 +118,7 @@ class Witness:
             flaw = "for the second time"
         else:
             if not repeatable:
-                heard.add(event.digest)
+                heard[event.digest] = event
             return
         kind = type(payload).__name__
         demand(False, invariants.BAD_EVENTS, f"{agent.name} was given a {kind} {flaw}")
@@ -145,8 +147,22 @@ class Witness:
         elif isinstance(effect, MaskUpdate):
             self._masking(effect)
 
-    def at_rest(self, member: Agent, memory: bytes) -> None:
+    def at_rest(self, agent: Agent, memory: bytes, wakes_at: float) -> None:
         """Its node has no command left to give."""
+        demand(wakes_at <= agent.deadline, invariants.PROGRESS, "a node has lost a timer")
+        if isinstance(agent, Member):
+            self._check_erased(agent, memory)
+
+    def has_read_everything(self, agent: Agent) -> None:
+        """After a restart, it must have been given again what it knew of the open round."""
+        state, heard = agent.state, self._heard[agent.name]
+        for digest, event in self._heard_before.pop(agent.name, {}).items():
+            counts = not state.roster.parties[event.sender].revoked
+            if counts and event.round == state.round.number and digest not in heard:
+                problem = f"{agent.name} missed a {type(event.payload).__name__} after a restart"
+                demand(False, invariants.PROGRESS, problem)
+
+    def _check_erased(self, member: Member, memory: bytes) -> None:
         if self._rested.get(member.name) == (seen := (member.state.round.number, memory)):
             return
         self._rested[member.name] = seen

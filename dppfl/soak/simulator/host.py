@@ -137,8 +137,8 @@ class Host(Machine):
             node.start([self.make_agent(node.chain, node.verifier)], node.chain, orders, self.now())
         for command in node.take_commands():
             self._carry_out(command)
-        if self.role is Role.MEMBER and self.agent:
-            world.witness.at_rest(self.agent, self.disk.memory)
+        if agent := self.agent:
+            world.witness.at_rest(agent, self.disk.memory, node.deadline)
         if node.deadline < self._armed:
             self._armed = node.deadline
             seconds = max(0.0, node.deadline - self.now().seconds) / self.pace
@@ -223,6 +223,8 @@ class Host(Machine):
             self._obey()
         reader.position, reader.fetching = end, False
         self._fetch(reader)
+        if self.agent and not any(each.fetching for each in self._readers):
+            self._world.witness.has_read_everything(self.agent)
 
     def _heartbeat_arrives(self, raw: bytes) -> None:
         if self.agent and "in" not in self._obstacles:
