@@ -11,13 +11,13 @@ from dppfl.agents.base import Agent, Entropy, Job, Note
 from dppfl.agents.jobs.task_jobs import SatOut, Train, Trained, context_for
 from dppfl.agents.jobs.vector_jobs import MaskUpdate
 from dppfl.protocol.contract.chain import Chain
-from dppfl.protocol.contract.state import Stage
 from dppfl.protocol.model import Model
 from dppfl.protocol.secure_sum.masks import MaskScope
 from dppfl.protocol.secure_sum.shares import SEED_BYTES, Wave, share_seeds
 from dppfl.schemas.task import Task
 from dppfl.schemas.wire.envelope import Signer
 from dppfl.schemas.wire.events import Announcement, Decline, Ready, Upload
+from dppfl.schemas.wire.phases import Stage
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,11 +9,11 @@ from dppfl.agents.liveness import Pulse
 from dppfl.agents.recovery import Recovery
 from dppfl.protocol.contract import closing_rules, statements
 from dppfl.protocol.contract.chain import NO_HEAD, Chain, link
-from dppfl.protocol.contract.state import Stage
 from dppfl.schemas.task import Evaluates, GatesCohorts, ReportsTestScore, Task
 from dppfl.schemas.wire import decisions
 from dppfl.schemas.wire.envelope import Event, Signer
 from dppfl.schemas.wire.events import Entry, Heartbeat, MaskSum, NewModel, NewMoments, Upload
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.reasons import HaltReason, RefusedError
 
 

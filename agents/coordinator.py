@@ -9,7 +9,6 @@ from dppfl.agents.jobs.vector_jobs import AwaitVector, CheckVector
 from dppfl.agents.liveness import Pulse, RollCall
 from dppfl.protocol.contract import round_rules, statements
 from dppfl.protocol.contract.chain import Chain
-from dppfl.protocol.contract.state import Stage
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.schemas.wire.decisions import Decision, Dropped, Group, Open, Regroup, Seal, Skip
 from dppfl.schemas.wire.envelope import LAST_WAVE, Event, Signer
@@ -22,6 +21,7 @@ from dppfl.schemas.wire.events import (
     Receipts,
     Upload,
 )
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.reasons import DropReason, Refusal, RefusedError, SkipReason, require
 
 

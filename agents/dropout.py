@@ -6,9 +6,10 @@ from typing import Any
 from blake3 import blake3
 
 from dppfl.agents.base import Agent, Effect, Input, Intercept, Job, Publish
-from dppfl.protocol.contract.state import Stage, State
+from dppfl.protocol.contract.state import State
 from dppfl.schemas.wire.envelope import pack
 from dppfl.schemas.wire.events import Ready, Receipts, Upload
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import Role
 
 # Given the state and an effect: has the agent vanished by the time of it?

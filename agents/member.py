@@ -11,12 +11,12 @@ from dppfl.agents.jobs.vector_jobs import SumMasks
 from dppfl.protocol.contract import statements
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.closing_rules import pieces_of
-from dppfl.protocol.contract.state import Stage
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.secure_sum.masks import BadEscrowError, MaskScope
 from dppfl.protocol.secure_sum.shares import SEED_BYTES
 from dppfl.schemas.wire.envelope import Event, Signer, pack, unpack
 from dppfl.schemas.wire.events import Decline, MaskSum, MemberKey, Ready, Receipts, SumRequest
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import Frozen
 from dppfl.schemas.wire.reasons import DropReason
 

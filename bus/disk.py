@@ -7,11 +7,12 @@ import zlib
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from pathlib import Path
 
+from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_EVENT_BYTES
 from dppfl.schemas.wire.topics import LOGGED_TOPICS, Partition, Positions, Record, Topic
 
-MAGIC = b"dppfl log 1\n"
+MAGIC = b"dppfl log %d\n" % formats.LOG
 _FRAME = struct.Struct("<III")  # The value's length, that length's checksum, the value's checksum.
 _BATCH_BYTES = 2 * 1024 * 1024
 

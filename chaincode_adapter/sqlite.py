@@ -10,11 +10,11 @@ from dppfl.protocol.contract.chain import NO_HEAD, link
 from dppfl.protocol.contract.state import State, written
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.secure_sum.vectors import VectorSource
+from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.wire.envelope import pack
 from dppfl.schemas.wire.reasons import RefusedError
 
-LEDGER_FORMAT = 1
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE entries (
@@ -22,7 +22,7 @@ CREATE TABLE entries (
     decision BLOB NOT NULL
 );
 CREATE TABLE state (key TEXT PRIMARY KEY, value BLOB NOT NULL);
-PRAGMA user_version = {LEDGER_FORMAT};
+PRAGMA user_version = {formats.LEDGER_FILE};
 COMMIT;
 """
 
@@ -48,7 +48,7 @@ class EmbeddedLedger:
             [found] = database.execute("PRAGMA user_version").fetchone()
             if not found:
                 database.executescript(_SCHEMA)
-            elif found != LEDGER_FORMAT:
+            elif found != formats.LEDGER_FILE:
                 raise InputError(
                     f"{self._path} has ledger format {found}: upgrade dppfl to open it"
                 )

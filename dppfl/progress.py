@@ -9,18 +9,12 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from dppfl.agents.base import Note
-from dppfl.protocol.contract.state import RoundRecord, Stage, State
+from dppfl.protocol.contract.state import RoundRecord, State
 from dppfl.runtime.local.history import PastRound
 from dppfl.schemas.scores import score_words
+from dppfl.schemas.wire.phases import STAGES, Stage
 
 _NAMES_SHOWN = 6
-_PHASES = {
-    Stage.OPENING: "open",
-    Stage.READY: "training and escrow",
-    Stage.UPLOAD: "upload",
-    Stage.SEALED: "recover and commit",
-    Stage.HALTED: "halted",
-}
 
 
 def some_of(names: Iterable[str]) -> str:
@@ -134,7 +128,7 @@ class Progress:
 
     def _status(self) -> Spinner:
         if state := self._state:
-            phase = _PHASES[state.round.stage]
+            phase = STAGES[state.round.stage].activity
             if state.round.wave and state.round.stage is Stage.UPLOAD:
                 phase += f", wave {state.round.wave}"
             done = f"{state.standing.committed} of {state.standing.rounds} committed"

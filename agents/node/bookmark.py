@@ -7,12 +7,13 @@ from blake3 import blake3
 
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import KEYS, State
+from dppfl.schemas import formats
 from dppfl.schemas.wire.envelope import Event, pack, unpack
 from dppfl.schemas.wire.events import NewModel, NewMoments
 from dppfl.schemas.wire.primitives import DIGEST_BYTES, Frozen
 from dppfl.schemas.wire.topics import Partition, Record, Topic
 
-_DOMAIN = b"dppfl bookmark 1\0"
+_DOMAIN = b"dppfl bookmark %d\0" % formats.BOOKMARK
 
 
 class _Stored(Frozen, frozen=True):

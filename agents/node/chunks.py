@@ -21,14 +21,13 @@ from dppfl.protocol.secure_sum.vectors import (
     VectorWriter,
     digest_of,
 )
-from dppfl.schemas import limits
+from dppfl.schemas import formats, limits
 from dppfl.schemas.wire.envelope import Event, Signer, pack, signature_holds, unpack
 from dppfl.schemas.wire.events import Payload, vector_sent_with
 from dppfl.schemas.wire.primitives import Count, Digest, Frozen, Name, Role, VectorRef, chunk_count
 from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
 from dppfl.schemas.wire.topics import Partition, Record
 
-CHUNK_FORMAT = 1
 _MARKER = b"\xc1"  # The one byte that msgpack never uses, so no event begins with it.
 _LARGE_EVENTS_AT_ONCE = 4
 
@@ -49,7 +48,7 @@ def _signed_part(federation: bytes, label: _Label, digest: bytes) -> bytes:
 def chunk_record(
     signer: Signer, vector: VectorRef, index: int, data: Bytes, digest: bytes | None = None
 ) -> bytes:
-    label = _Label(CHUNK_FORMAT, vector.round, signer.name, vector.digest, vector.size, index)
+    label = _Label(formats.CHUNK, vector.round, signer.name, vector.digest, vector.size, index)
     return _record(signer, label, data, digest or digest_of(data))
 
 
@@ -67,7 +66,7 @@ def records_for(signer: Signer, event: Event[Payload], vectors: VectorSource) ->
         whole, data = blake3(event.raw).digest(), np.frombuffer(event.raw, np.uint8)
         for index in range(chunk_count(size)):
             piece = data[index * limits.CHUNK_BYTES : (index + 1) * limits.CHUNK_BYTES]
-            label = _Label(CHUNK_FORMAT, None, signer.name, whole, size, index)
+            label = _Label(formats.CHUNK, None, signer.name, whole, size, index)
             yield _record(signer, label, piece, digest_of(piece))
     if vector := vector_sent_with(event.payload):
         for index in range(vector.chunks):
@@ -127,7 +126,7 @@ class Assembler:
             value = record.value
             start = 3 + int.from_bytes(value[1:3])
             label, signature = unpack(value[3:start], tuple[_Label, bytes])
-            require(label.format == CHUNK_FORMAT, Refusal.UNKNOWN_VERSION)
+            require(label.format == formats.CHUNK, Refusal.UNKNOWN_VERSION)
             require(label.index < chunk_count(label.size), Refusal.MALFORMED)
             data = np.frombuffer(value, np.uint8)[start:]
             if label.round is None:

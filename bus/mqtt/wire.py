@@ -21,6 +21,7 @@ from paho.mqtt.properties import Properties
 from dppfl.bus.address import Endpoint
 from dppfl.bus.credentials import Credentials, root_cause
 from dppfl.bus.remote import CONNECT_TIMEOUT_S, WINDOW_VALUES, OutageError
+from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_RECORD_BYTES
 from dppfl.schemas.wire.topics import Partition, Record, Topic
@@ -40,21 +41,21 @@ _library_logger = logging.getLogger("dppfl.mqtt")
 _library_logger.setLevel(logging.CRITICAL)
 
 
-class Hello(Struct, tag=True):
+class Hello(Struct, tag="Hello"):
     pass
 
 
-class Append(Struct, tag=True):
+class Append(Struct, tag="Append"):
     topic: Topic
     key: str
     values: Annotated[list[_Value], Meta(min_length=1, max_length=WINDOW_VALUES)]
 
 
-class Ends(Struct, tag=True):
+class Ends(Struct, tag="Ends"):
     topics: frozenset[Topic]
 
 
-class Fetch(Struct, tag=True):
+class Fetch(Struct, tag="Fetch"):
     positions: Annotated[list[tuple[Partition, _Offset]], Meta(min_length=1, max_length=1024)]
 
 
@@ -72,7 +73,7 @@ class Routes:
     """MQTT topic names. Each user has a branch of its own, so that an ACL can fence it in."""
 
     def __init__(self, federation: str) -> None:
-        self.root = f"dppfl/v1/{federation[:32]}"
+        self.root = f"dppfl/v{formats.MQTT_TOPICS}/{federation[:32]}"
         self.bridge_left = f"{self.root}/bridge-left"
         self.all_requests = self.request("+", "+")
 

@@ -17,7 +17,6 @@ from msgspec.structs import replace
 from dppfl.chaincode_adapter.fabric.ranges import Plan, Range, plan_for
 from dppfl.chaincode_adapter.fabric.records import (
     DECISION,
-    RECORDS_FORMAT,
     Entry,
     Head,
     Kind,
@@ -31,6 +30,7 @@ from dppfl.protocol.contract.chain import NO_HEAD, link
 from dppfl.protocol.contract.state import RoundRecord, State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.secure_sum.vectors import Bytes, MissingVectorError, check_chunk
+from dppfl.schemas import formats
 from dppfl.schemas.wire.decisions import Commit
 from dppfl.schemas.wire.envelope import pack, unpack
 from dppfl.schemas.wire.primitives import DIGEST_BYTES, VectorRef
@@ -141,7 +141,9 @@ class _Federation:
         if not (stored := self._get(Kind.HEAD)):
             return Head(height=0, head=NO_HEAD)
         found = unpack(stored, dict[str, Any]).get("format")
-        require(found == RECORDS_FORMAT, Refusal.UNKNOWN_VERSION, f"chaincode format {found}")
+        require(
+            found == formats.CHAINCODE_RECORDS, Refusal.UNKNOWN_VERSION, f"chaincode format {found}"
+        )
         return unpack(stored, Head)
 
     def _state(self) -> State | None:

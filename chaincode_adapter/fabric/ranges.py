@@ -19,7 +19,7 @@ Aggregation = Literal["chain", "chain+store", "digests"]
 Range = tuple[int, int]  # The first chunk, and the one after the last.
 
 
-class Plan(Frozen, frozen=True, tag=True):
+class Plan(Frozen, frozen=True, tag="Plan"):
     asked: Aggregation
     aggregation: Aggregation  # Less than was asked, if the round is too large.
     vectors: tuple[VectorRef, ...] = ()

@@ -2,9 +2,9 @@
 
 from enum import IntEnum, StrEnum
 
+from dppfl.schemas import formats
 from dppfl.schemas.wire.primitives import Frozen
 
-RECORDS_FORMAT = 1
 DECISION = "decision"  # The decision's key in transient data. A chunk's key is its digest, in hex.
 
 
@@ -36,7 +36,7 @@ def key_of(federation: bytes, kind: Kind, *parts: str | int) -> str:
 class Head(Frozen, frozen=True, kw_only=True):
     """Every decision reads and rewrites it, so of two that race, Fabric keeps only one."""
 
-    format: int = RECORDS_FORMAT
+    format: int = formats.CHAINCODE_RECORDS
     height: int
     head: bytes
 
@@ -49,6 +49,6 @@ class Entry(Frozen, frozen=True):
     decision: bytes
 
 
-class Receipt(Frozen, frozen=True, tag=True):
+class Receipt(Frozen, frozen=True, tag="Receipt"):
     height: int
     is_new: bool  # False if it is recorded already, so that there is nothing to order.

@@ -27,11 +27,11 @@ from dppfl.audit.log_files import (
 )
 from dppfl.audit.prune_mark import mark_path
 from dppfl.bus.disk import topic_path
-from dppfl.schemas import limits
+from dppfl.schemas import formats, limits
 from dppfl.schemas.errors import InputError
 from dppfl.storage.run_folder import RunFolder, move_into_place, unfinished_path
 
-FORMAT = b"dppfl archive 1\n"
+FORMAT = b"dppfl archive %d\n" % formats.ARCHIVE
 _ROOT = RunFolder(Path("run"))
 _FIRST, _LAST = "run/archive-format", "run/archive-end"
 _NUMBERED = re.compile(

@@ -14,9 +14,8 @@ from blake3 import blake3
 from dppfl.audit.log_files import require_room
 from dppfl.audit.replay.ledger_walk import Step, refusal_words
 from dppfl.audit.verdict import FailedAuditError, Finding
-from dppfl.chaincode_adapter.sqlite import LEDGER_FORMAT
 from dppfl.protocol.contract.state import State
-from dppfl.schemas import limits
+from dppfl.schemas import formats, limits
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.wire.reasons import RefusedError
 
@@ -73,8 +72,8 @@ class SqliteWitness:
         [(found,)] = self._ask("PRAGMA user_version")
         # A view could make a query run for ever.
         kinds = set(self._ask("SELECT type, name FROM sqlite_master WHERE type != 'index' LIMIT 3"))
-        if found != LEDGER_FORMAT or kinds != _TABLES:
-            raise self._damaged(f"it is not a dppfl ledger of format {LEDGER_FORMAT}")
+        if found != formats.LEDGER_FILE or kinds != _TABLES:
+            raise self._damaged(f"it is not a dppfl ledger of format {formats.LEDGER_FILE}")
         if (problems := self._ask("PRAGMA integrity_check(1)")) != [("ok",)]:
             raise self._damaged(f"SQLite finds it damaged: {problems[0][0]!r:.200}")
         [(self.height,)] = self._ask("SELECT count(*) FROM entries")

@@ -1,10 +1,11 @@
 """The note that `dppfl prune` leaves, so that later audits can tell pruned from lost."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated
 
 import msgspec
 
+from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.wire.primitives import Count, Frozen
 from dppfl.storage.run_folder import RunFolder, write_atomically
@@ -13,7 +14,7 @@ _MOST_BYTES = 1024
 
 
 class _Mark(Frozen, frozen=True):
-    format: Literal[1]
+    format: Annotated[int, msgspec.Meta(ge=1, le=formats.PRUNE_MARK)]
     through_round: Count
 
 
@@ -34,4 +35,6 @@ def pruned_through(folder: RunFolder) -> int:
 
 
 def mark_pruned(folder: RunFolder, through_round: int) -> None:
-    write_atomically(mark_path(folder), msgspec.json.encode(_Mark(1, through_round)) + b"\n")
+    write_atomically(
+        mark_path(folder), msgspec.json.encode(_Mark(formats.PRUNE_MARK, through_round)) + b"\n"
+    )

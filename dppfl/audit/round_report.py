@@ -6,10 +6,9 @@ from typing import Literal, NamedTuple
 
 from dppfl.protocol.contract.state import Names, Round, RoundRecord, State
 from dppfl.schemas.wire.decisions import Gate
+from dppfl.schemas.wire.phases import PHASES, phases_of
 from dppfl.schemas.wire.primitives import VectorRef
 from dppfl.schemas.wire.topics import Topic
-
-PHASES = ("open", "ready", "escrow", "upload", "recover", "commit")
 
 ModelCheck = Literal["recomputed", "digests", "missing", "unread"]
 MODEL_CHECKS: dict[ModelCheck, str] = {
@@ -58,23 +57,16 @@ class RoundReport:
         """
         at = {m.kind: m.sent_ms for m in self.timeline if m.standing != "unnamed"}
         closed = at.get("Commit") or at.get("Skip") or at.get("Abandon")
-        stretches = (
-            ("open", None, None, "Open"),
-            ("ready", "Ready", "escrow", "Group"),
-            ("upload", None, None, "Seal"),
-            ("recover", "MaskSum", "commit", "Commit"),
-        )
         seconds, start = {}, self.began_ms
-        for phase, last_event, second_phase, decision in stretches:
-            if (end := at.get(decision, closed)) is None:
+        for stage in dict.fromkeys(phase.stage for phase in PHASES):
+            *earlier, last = phases = phases_of(stage)
+            assert last.decision is not None
+            if (end := at.get(decision := last.decision.__name__, closed)) is None:
                 break
-            end = max(start, end)
-            if second_phase and decision in at and last_event in at:
-                middle = min(max(start, at[last_event]), end)
-                seconds[phase], seconds[second_phase] = (middle - start) / 1e3, (end - middle) / 1e3
-            else:
-                seconds[phase] = (end - start) / 1e3
+            ends = [at.get(phase.answer.__name__) for phase in earlier if decision in at]
+            for phase, ended in zip(phases, [*filter(None, ends), end], strict=False):
+                ended = max(start, min(ended, end))
+                seconds[phase.name], start = (ended - start) / 1e3, ended
             if decision not in at:
                 break
-            start = end
         return seconds

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from dppfl.audit.round_report import MODEL_CHECKS, PHASES
+from dppfl.audit.round_report import MODEL_CHECKS
 from dppfl.audit.verdict import RoundSet, Verdict
 from dppfl.protocol.contract.state import State
 from dppfl.report import charts
@@ -25,6 +25,7 @@ from dppfl.report.verdict_text import (
     without_epsilon,
 )
 from dppfl.report.words import KINDS, REASONS, Measure, duration, size, some_of
+from dppfl.schemas.wire.phases import PHASES
 from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import DropReason
 from dppfl.schemas.wire.topics import Topic
@@ -98,7 +99,7 @@ class _RunView:
         self.scope = "" if verdict.ending or not self.rows else str(verdict.closed_rounds)
         self.lacking_events = RoundSet.of(row.round for row in self.rows if row.missing_events)
         self.recovered = RoundSet.of(row.round for row in self.rows if row.recovered_sums)
-        self.seconds = {p: [row.seconds.get(p, 0.0) for row in self.rows] for p in PHASES}
+        self.seconds = {p.name: [row.seconds.get(p.name, 0.0) for row in self.rows] for p in PHASES}
         self.traffic = {n: [row.bytes[t] for row in self.rows] for t, n in _TRAFFIC.items()}
         self.traffic[_OTHER_TRAFFIC] = [
             row.total_bytes - sum(row.bytes[topic] for topic in _TRAFFIC) for row in self.rows

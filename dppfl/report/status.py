@@ -10,26 +10,22 @@ from dppfl.audit.replay.event_index import Stored
 from dppfl.audit.replay.ledger_walk import LedgerWalk
 from dppfl.audit.replay.rounds import standing_words
 from dppfl.audit.verdict import FailedAuditError, RoundSet, Verdict, printable
-from dppfl.protocol.contract.state import RoundRecord, Stage, State
+from dppfl.protocol.contract.state import RoundRecord, State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.report.verdict_text import without_epsilon
+from dppfl.schemas import formats
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.scores import score_words
 from dppfl.schemas.wire import events
 from dppfl.schemas.wire.envelope import Event, parse
+from dppfl.schemas.wire.phases import PHASES, STAGES
 from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.schemas.wire.topics import Topic
 from dppfl.storage.run_folder import RunFolder
 
-STATUS_FORMAT = 2
 MOST_NAMES_SHOWN = 12
 # The topic that each stage waits on.
-AWAITED_TOPIC = {
-    Stage.OPENING: Topic.OPEN,
-    Stage.READY: Topic.READY,
-    Stage.UPLOAD: Topic.UPLOAD,
-    Stage.SEALED: Topic.RECOVER,
-}
+AWAITED_TOPIC = {phase.stage: phase.topic for phase in reversed(PHASES)}
 
 
 class _Credulous(Verifier):
@@ -81,7 +77,7 @@ class Status:
         state, standing, last = self.state, self.state.standing, self.last_committed
         is_going, result = standing.ending is None, self.result
         return {
-            "format": STATUS_FORMAT,
+            "format": formats.STATUS,
             "federation": state.charter.federation.hex(),
             "ending": standing.ending,
             "round": state.round.number if is_going else None,
@@ -113,7 +109,7 @@ class Status:
         if state.round.halt:
             yield "            Only the operator can go on from here: see `dppfl abandon --help`."
         if self.awaited is not None:
-            yield f"Awaited     {_some(self.awaited) or _NEXT[state.round.stage]}"
+            yield f"Awaited     {_some(self.awaited) or STAGES[state.round.stage].last_awaited}"
         yield f"Rounds      {standing.committed} of {standing.rounds} committed{''.join(others)}"
         if last:
             yield f"Last model  {self._describe(last)}"
@@ -143,13 +139,6 @@ _ANSWERS: dict[Topic, tuple[type, ...]] = {
     Topic.READY: (events.Ready, events.Decline),
     Topic.UPLOAD: (events.Upload,),
     Topic.RECOVER: (events.MaskSum,),
-}
-# Whose move it is once every party of the stage has answered.
-_NEXT = {
-    Stage.OPENING: "the coordinator, which opens the round once enough clients are there",
-    Stage.READY: "the members' receipts, then the coordinator",
-    Stage.UPLOAD: "the rest of the uploads' chunks, then the coordinator",
-    Stage.SEALED: "the rest of the mask sums, then the committer",
 }
 
 

@@ -8,15 +8,15 @@ from operator import attrgetter
 
 import msgspec
 
-from dppfl.audit.round_report import PHASES
 from dppfl.audit.verdict import Verdict
 from dppfl.report.rounds import RoundRow, RunHistory
 from dppfl.report.verdict_text import opening_lines
 from dppfl.report.words import Measure
+from dppfl.schemas import formats
+from dppfl.schemas.wire.phases import PHASES
 from dppfl.schemas.wire.topics import LOGGED_TOPICS
 
 TABLE_FORMAT = "dppfl report"
-TABLE_VERSION = 1
 
 Column = Callable[[RoundRow], object]
 
@@ -50,7 +50,7 @@ _COLUMNS: dict[str, Column] = {
     "median_reputation": lambda row: row.reputation and row.reputation.median,
     "highest_epsilon": lambda row: row.epsilon and row.epsilon.highest,
     "seconds": attrgetter("total_seconds"),
-    **{f"seconds_{phase}": _part("seconds", phase) for phase in PHASES},
+    **{f"seconds_{phase.name}": _part("seconds", phase.name) for phase in PHASES},
     "bytes": attrgetter("total_bytes"),
     **{f"bytes_{topic}": _part("bytes", topic) for topic in LOGGED_TOPICS},
     **_plain("model", "model_check"),
@@ -83,7 +83,7 @@ def as_json(history: RunHistory, verdict: Verdict) -> str:
     state = verdict.chain.state if verdict.chain else None
     table = {
         "format": TABLE_FORMAT,
-        "version": TABLE_VERSION,
+        "version": formats.REPORT_TABLE,
         "federation": state and state.charter.federation.hex(),
         "audit": verdict.outcome,
         "summary": " ".join(opening_lines(verdict)),

@@ -7,9 +7,9 @@ from typing import Any
 from dppfl.audit.round_report import MODEL_CHECKS, RoundReport
 from dppfl.audit.verdict import Outcome, RoundSet, Verdict
 from dppfl.protocol.contract.state import State
+from dppfl.schemas import formats
 from dppfl.schemas.wire.primitives import Role
 
-VERDICT_FORMAT = 1
 MOST_LINES_A_SECTION = 20
 
 
@@ -148,7 +148,7 @@ def verdict_json(verdict: Verdict) -> dict[str, Any]:
     chain = verdict.chain
     standing = chain.state.standing if chain else None
     return {
-        "format": VERDICT_FORMAT,
+        "format": formats.VERDICT,
         "verdict": verdict.outcome,
         "summary": headline(verdict),
         "failure": verdict.failure and asdict(verdict.failure),

@@ -19,6 +19,7 @@ from dppfl.protocol.contract.chain import Chain
 from dppfl.runtime.deployed.agent_folder import is_agent_folder, operator_folder
 from dppfl.runtime.local.folder import LocalFederation, saved_settings
 from dppfl.runtime.reading import read_between, remote_bus
+from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.run import Settings, parse_settings
 from dppfl.schemas.wire.decisions import Enrol
@@ -30,7 +31,6 @@ from dppfl.schemas.wire.topics import LOGGED_TOPICS, Partition, Record, Topic
 from dppfl.storage.run_folder import RunFolder, write_atomically
 from dppfl.storage.vector_folder import VectorFolder
 
-MIRROR_FORMAT = 1
 _STORE_BYTES = 4 * 1024 * 1024
 
 log = structlog.get_logger()
@@ -44,7 +44,7 @@ class _Place(Frozen, frozen=True, array_like=True):
 
 
 class _Progress(Frozen, frozen=True):
-    format: int = MIRROR_FORMAT
+    format: int = formats.LOG_COPY
     round: int = 0  # Earlier rounds have closed, so their unfinished vectors will never matter.
     places: tuple[_Place, ...] = ()
 
@@ -128,7 +128,7 @@ class _Copy:
         if self._path.exists():
             with contextlib.suppress(RefusedError):  # Repeats in the copy do no harm.
                 progress = unpack(self._path.read_bytes(), _Progress)
-        if progress.format != MIRROR_FORMAT:
+        if progress.format != formats.LOG_COPY:
             raise InputError(f"{self._path} has format {progress.format}: upgrade dppfl")
         self._round = progress.round
         self._resume = {(at.topic, at.partition): at.resume for at in progress.places}

@@ -10,18 +10,11 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from dppfl.protocol.contract.state import RoundRecord, Stage, State
-from dppfl.schemas.settings.scenario import Phase
+from dppfl.protocol.contract.state import RoundRecord, State
+from dppfl.schemas import formats
+from dppfl.schemas.wire.phases import STAGE_KEYS, STAGES
 
-REPORT_FORMAT = 1
-PHASE_OF: dict[Stage, Phase] = {
-    Stage.OPENING: "open",
-    Stage.READY: "train",
-    Stage.UPLOAD: "upload",
-    Stage.SEALED: "recover",
-    Stage.HALTED: "recover",
-}
-_TIMED = ("open", "train", "upload", "recover", "round")
+_TIMED = (*STAGE_KEYS, "round")
 
 
 @dataclass(frozen=True)
@@ -75,7 +68,7 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         totals = self.totals
         return {
-            "format": REPORT_FORMAT,
+            "format": formats.SOAK_REPORT,
             "passed": not self.failures,
             "seeds": self.seeds,
             "failures": [asdict(failure) for failure in self.failures],
@@ -148,10 +141,10 @@ class RoundWatch:
 
     def note(self, state: State, seconds: float) -> None:
         before, self._state = self._state, state
-        closed, phase = state.round.number != before.round.number, PHASE_OF[before.round.stage]
+        closed, phase = state.round.number != before.round.number, STAGES[before.round.stage].key
         if before.standing.ending:  # No round is under way.
             self._round_began = self._phase_began = seconds
-        elif closed or PHASE_OF[state.round.stage] != phase:
+        elif closed or STAGES[state.round.stage].key != phase:
             self._report.time_phase(phase, seconds - self._phase_began)
             self._phase_began = seconds
         if closed and state.record:

@@ -9,8 +9,6 @@ from dppfl.schemas.settings.fabric import FabricSettings
 from dppfl.schemas.settings.task import TaskSettings
 from dppfl.schemas.wire.events import Willingness
 
-AGENT_FORMAT = 1
-
 
 class AgentSettings(TaskSettings, kw_only=True, frozen=True):
     bus: str

@@ -1,13 +1,14 @@
 """A soak scenario: a federation, how long things take in it, and what goes wrong."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, field
 
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.run import Probability, Settings, convert_settings
 from dppfl.schemas.wire.events import Willingness
+from dppfl.schemas.wire.phases import STAGE_KEYS
 from dppfl.schemas.wire.primitives import Frozen, Name
 from dppfl.schemas.wire.rules import FEWEST_CLIENTS, Deadlines, Rules, Seconds
 
@@ -16,7 +17,10 @@ MOST_CLIENTS = 1_000
 MOST_CLIENT_ROUNDS = 200_000
 MOST_SCRIPTED = 10_000
 
-Phase = Literal["open", "train", "upload", "recover"]
+if TYPE_CHECKING:
+    StageKey = str
+else:
+    StageKey = Literal[STAGE_KEYS]
 Duration = Annotated[float, Meta(ge=0, le=7 * 86400)]
 Retried = Annotated[float, Meta(ge=0, le=0.9)]  # At 1, nothing would ever get through.
 
@@ -69,7 +73,7 @@ class Scripted(Frozen, frozen=True, kw_only=True):
     fault: Literal["crash", "pause", "partition", "ledger_outage"]
     agent: Name | None = None
     round: Annotated[int, Meta(ge=1)]
-    phase: Phase = "open"
+    phase: StageKey = "open"
     after: Duration = 0.0  # Seconds into the phase.
     seconds: Seconds | None = None  # Unset: for the rest of the scenario.
 

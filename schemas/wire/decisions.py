@@ -44,7 +44,7 @@ class Terms(Frozen, frozen=True, kw_only=True, omit_defaults=True):
 NO_TERMS = Terms()
 
 
-class Genesis(Decision, frozen=True, kw_only=True, omit_defaults=True):
+class Genesis(Decision, tag="Genesis", frozen=True, kw_only=True, omit_defaults=True):
     topic, roles = Topic.OPERATOR, (Role.OPERATOR,)
 
     authority: bytes  # The CA's certificate. All certificates are in DER.
@@ -60,14 +60,14 @@ class Genesis(Decision, frozen=True, kw_only=True, omit_defaults=True):
     terms: Terms = NO_TERMS
 
 
-class Open(Decision, frozen=True):
+class Open(Decision, tag="Open", frozen=True):
     topic, roles = Topic.OPEN, (Role.COORDINATOR,)
 
     model: Digest
     member_keys: tuple[Signed, ...]
 
 
-class Group(Decision, frozen=True, kw_only=True):
+class Group(Decision, tag="Group", frozen=True, kw_only=True):
     """Wave 0: it fixes the round's members, commitments and weights."""
 
     topic, roles = Topic.GROUP, (Role.COORDINATOR,)
@@ -79,7 +79,7 @@ class Group(Decision, frozen=True, kw_only=True):
     dropped: Dropped
 
 
-class Regroup(Decision, frozen=True, kw_only=True):
+class Regroup(Decision, tag="Regroup", frozen=True, kw_only=True):
     """Keeps the last wave's complete groups, and regroups the live members of the others."""
 
     topic, roles = Topic.GROUP, (Role.COORDINATOR,)
@@ -89,7 +89,7 @@ class Regroup(Decision, frozen=True, kw_only=True):
     groups: Groups
 
 
-class Seal(Decision, frozen=True, kw_only=True):
+class Seal(Decision, tag="Seal", frozen=True, kw_only=True):
     topic, roles = Topic.SEAL, (Role.COORDINATOR,)
 
     uploads: tuple[Signed, ...]  # Of the last wave. Earlier waves' are on the ledger already.
@@ -97,7 +97,7 @@ class Seal(Decision, frozen=True, kw_only=True):
     groups: Groups  # The complete groups of all waves.
 
 
-class Skip(Decision, frozen=True):
+class Skip(Decision, tag="Skip", frozen=True):
     topic, roles = Topic.SEAL, (Role.COORDINATOR,)
 
     reason: SkipReason
@@ -113,7 +113,7 @@ class Gate(Frozen, frozen=True):
     sizes: tuple[Annotated[float, Meta(ge=0, le=1e300)], ...]  # Its mean update's length.
 
 
-class Commit(Decision, frozen=True, kw_only=True):
+class Commit(Decision, tag="Commit", frozen=True, kw_only=True):
     topic, roles = Topic.COMMIT, (Role.COMMITTER,)
 
     seal: Digest
@@ -127,7 +127,7 @@ class Commit(Decision, frozen=True, kw_only=True):
     test_score: Score | None
 
 
-class Halt(Decision, frozen=True):
+class Halt(Decision, tag="Halt", frozen=True):
     topic, roles = Topic.COMMIT, (Role.COMMITTER,)
 
     reason: HaltReason
@@ -142,32 +142,32 @@ class Order(Decision, frozen=True):
     sequence: Count
 
 
-class Abandon(Order, frozen=True):
+class Abandon(Order, tag="Abandon", frozen=True):
     seal: Digest
 
 
-class Amend(Order, frozen=True):
+class Amend(Order, tag="Amend", frozen=True):
     """Sets the rounds and deadlines anew, lifts any ending, and restarts the count of patience."""
 
     rounds: Rounds
     deadlines: Deadlines
 
 
-class Retime(Order, frozen=True):
+class Retime(Order, tag="Retime", frozen=True):
     """Sets the deadlines, and nothing else."""
 
     deadlines: Deadlines
 
 
-class Stop(Order, frozen=True):
+class Stop(Order, tag="Stop", frozen=True):
     """Ends the run with the round under way. A run that has ended stays as it is."""
 
 
-class Enrol(Order, frozen=True):
+class Enrol(Order, tag="Enrol", frozen=True):
     """Adds clients from the next round on. With fixed cohorts, they form a new one."""
 
     certificates: Annotated[tuple[bytes, ...], Meta(min_length=1)]
 
 
-class Revoke(Order, frozen=True):
+class Revoke(Order, tag="Revoke", frozen=True):
     client: Name

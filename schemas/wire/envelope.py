@@ -9,13 +9,12 @@ from blake3 import blake3
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from dppfl.schemas import limits
+from dppfl.schemas import formats, limits
 from dppfl.schemas.wire import decisions, events
 from dppfl.schemas.wire.events import Payload
 from dppfl.schemas.wire.primitives import Count, Digest, Frozen, Name
 from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
 
-EVENT_FORMAT = 1
 LAST_WAVE = 2
 _SIGNING_DOMAIN = b"dppfl event 1\0"
 
@@ -87,7 +86,7 @@ def parse(raw: bytes) -> Event[Any]:
     """Decode an event. Its signature is still unchecked."""
     require(len(raw) <= limits.MAX_EVENT_BYTES, Refusal.MALFORMED, "too large")
     version, body, signature = unpack(raw, tuple[int, bytes, bytes])
-    require(version == EVENT_FORMAT, Refusal.UNKNOWN_VERSION, f"event format {version}")
+    require(version == formats.EVENT, Refusal.UNKNOWN_VERSION, f"event format {version}")
     # The signature covers the body alone, so the wrapping gets no freedom.
     require(_wrap(body, signature) == raw, Refusal.MALFORMED, "the envelope is not canonical")
     return _event(unpack(body, Body), blake3(body).digest(), signature, raw)
@@ -111,7 +110,7 @@ class Signer:
 
 
 def _wrap(body: bytes, signature: bytes) -> bytes:
-    wrapped: bytes = msgpack.packb((EVENT_FORMAT, body, signature))
+    wrapped: bytes = msgpack.packb((formats.EVENT, body, signature))
     return wrapped
 
 

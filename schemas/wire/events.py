@@ -27,22 +27,24 @@ PrivacySpent = tuple[Epsilon, Fraction]
 RenyiOrder = Annotated[int, Meta(ge=2, le=2**20)]
 
 
-class Payload(Frozen, frozen=True, tag=True):
+class Payload(Frozen, frozen=True):
+    """Each kind writes out its `tag`, which is on the wire and must outlast any renaming."""
+
     topic: ClassVar[Topic]
     roles: ClassVar[tuple[Role, ...]]  # Who may sign it.
 
 
-class Heartbeat(Payload, frozen=True):
+class Heartbeat(Payload, tag="Heartbeat", frozen=True):
     topic, roles = Topic.HEARTBEAT, (Role.CLIENT, Role.MEMBER)
 
 
-class MemberKey(Payload, frozen=True):
+class MemberKey(Payload, tag="MemberKey", frozen=True):
     topic, roles = Topic.OPEN, (Role.MEMBER,)
 
     round_key: PublicKey
 
 
-class Announcement(Payload, frozen=True):
+class Announcement(Payload, tag="Announcement", frozen=True):
     """The part of `Ready` that the group decision carries. Its digest names the attempt."""
 
     topic, roles = Topic.READY, (Role.CLIENT,)
@@ -57,7 +59,7 @@ class Announcement(Payload, frozen=True):
     privacy_order: RenyiOrder | UnsetType = UNSET
 
 
-class Ready(Payload, frozen=True):
+class Ready(Payload, tag="Ready", frozen=True):
     topic, roles = Topic.READY, (Role.CLIENT,)
 
     announcement: Signed
@@ -65,27 +67,27 @@ class Ready(Payload, frozen=True):
     envelopes: dict[Name, bytes]  # Each member's seeds, encrypted to its round key.
 
 
-class Decline(Payload, frozen=True):
+class Decline(Payload, tag="Decline", frozen=True):
     topic, roles = Topic.READY, (Role.CLIENT,)
 
     reason: DropReason
 
 
-class Receipts(Payload, frozen=True):
+class Receipts(Payload, tag="Receipts", frozen=True):
     topic, roles = Topic.ESCROW, (Role.MEMBER,)
 
     acknowledged: tuple[Digest, ...]  # Announcements whose seeds the member holds.
     complaints: dict[Name, DropReason]
 
 
-class Upload(Payload, frozen=True):
+class Upload(Payload, tag="Upload", frozen=True):
     topic, roles = Topic.UPLOAD, (Role.CLIENT,)
 
     announcement: Digest
     vector: VectorRef
 
 
-class SumRequest(Payload, frozen=True):
+class SumRequest(Payload, tag="SumRequest", frozen=True):
     """Asks a holder to stand in for one that timed out."""
 
     topic, roles = Topic.SEAL, (Role.COMMITTER,)
@@ -96,7 +98,7 @@ class SumRequest(Payload, frozen=True):
     publish: bool
 
 
-class MaskSum(Payload, frozen=True):
+class MaskSum(Payload, tag="MaskSum", frozen=True):
     """One holder set's streams, summed over one pool of sealed clients."""
 
     topic, roles = Topic.RECOVER, (Role.MEMBER,)
@@ -108,13 +110,13 @@ class MaskSum(Payload, frozen=True):
     published: bool  # False when the holder only vouches for the digests.
 
 
-class NewModel(Payload, frozen=True):
+class NewModel(Payload, tag="NewModel", frozen=True):
     topic, roles = Topic.COMMIT, (Role.COMMITTER,)
 
     vector: VectorRef
 
 
-class NewMoments(Payload, frozen=True):
+class NewMoments(Payload, tag="NewMoments", frozen=True):
     """The server optimiser's state. It stays off the topic that clients read."""
 
     topic, roles = Topic.RECOVER, (Role.COMMITTER,)
@@ -122,7 +124,7 @@ class NewMoments(Payload, frozen=True):
     vector: VectorRef
 
 
-class Entry(Payload, frozen=True):
+class Entry(Payload, tag="Entry", frozen=True):
     """A link of the ledger's chain. Each one is also a signed checkpoint."""
 
     topic, roles = Topic.LEDGER, (Role.COMMITTER,)

@@ -20,12 +20,13 @@ from dppfl.agents.node.node import Node
 from dppfl.agents.node.outbox import Outbox
 from dppfl.protocol.contract import apply as contract
 from dppfl.protocol.contract import closing_rules, round_rules, statements
-from dppfl.protocol.contract.state import Stage, Standing, written
+from dppfl.protocol.contract.state import Standing, written
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.secure_sum import masks, shares
 from dppfl.schemas.wire import envelope
 from dppfl.schemas.wire.decisions import Retime, Seal, Stop
 from dppfl.schemas.wire.envelope import Event, pack
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
 from dppfl.schemas.wire.topics import Topic
 from dppfl.soak.invariants import names as broken

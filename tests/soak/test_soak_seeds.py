@@ -32,7 +32,7 @@ def test_the_fixed_seeds_meet_every_kind_of_fault_and_outcome(found):
     assert found.faults.keys() >= {
         "lost_message", "lost_heartbeat", "duplicate", "crash", "pause", "partition", "dropout",
         "clock_jump", "ledger_outage", "unknown_outcome", "task_failure", "event_forged",
-        "event_replayed", "event_bit_flipped", "lie_second_decision", "lie_corrupt_vector",
+        "event_replayed", "event_bit_flipped", "lie_second_decision",
         "fork_second_seal", "order_enrol", "order_revoke", "order_amend", "order_abandon",
         "order_retime", "order_stop",
     }  # fmt: skip
@@ -40,6 +40,12 @@ def test_the_fixed_seeds_meet_every_kind_of_fault_and_outcome(found):
     assert all(found.totals[outcome] for outcome in outcomes)
     assert found.refused.keys() >= {"forged", "duplicate", "stale", "malformed", "wrong_role"}
     assert found.checks["coalitions_at_threshold"] > 50
+
+
+def test_chunks_that_are_corrupt_or_withheld_cost_only_their_senders():
+    report = simulate(parse_scenario({"clients": 8, "rounds": 40, "faults": {"lying": 0.2}}), 0)
+    assert not report.failures
+    assert report.faults.keys() >= {"lie_corrupt_vector", "lie_withheld_vector"}
 
 
 def test_the_fixed_seeds_cover_every_mode():

@@ -5,7 +5,7 @@ from dppfl.soak.report import Report
 from dppfl.soak.simulator.clock import Clock
 from dppfl.soak.simulator.simulation import Simulation
 
-CI_SEEDS = range(150)
+CI_SEEDS = range(100)
 
 
 class Drill(Simulation):

@@ -20,11 +20,12 @@ from dppfl.audit.trust import Trust, Witness
 from dppfl.audit.verdict import FailedAuditError, Finding, Verdict
 from dppfl.protocol.contract import closing_rules
 from dppfl.protocol.contract.chain import Chain
-from dppfl.protocol.contract.state import Round, Stage, State
+from dppfl.protocol.contract.state import Round, State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.secure_sum.vectors import ForEach, VectorError, VectorSource, in_order
 from dppfl.schemas.wire.decisions import Commit, Order
 from dppfl.schemas.wire.envelope import parse
+from dppfl.schemas.wire.phases import STAGES
 from dppfl.schemas.wire.primitives import VectorRef
 from dppfl.schemas.wire.reasons import HaltReason, Refusal
 from dppfl.schemas.wire.topics import Topic
@@ -47,16 +48,8 @@ def standing_words(state: State) -> str:
     now, standing = state.round, state.standing
     if standing.ending:
         return standing.ending.words
-    stage = f"halted ({now.halt.words})" if now.halt else _STAGE_WORDS[now.stage]
+    stage = f"halted ({now.halt.words})" if now.halt else STAGES[now.stage].standing
     return f"round {now.number} is {stage}"
-
-
-_STAGE_WORDS = {
-    Stage.OPENING: "not open yet",
-    Stage.READY: "in training and escrow",
-    Stage.UPLOAD: "taking uploads",
-    Stage.SEALED: "sealed, and waits for its mask sums",
-}
 
 
 @dataclass(kw_only=True, eq=False)

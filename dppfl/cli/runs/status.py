@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from dppfl.schemas import formats
+
 
 @click.command("status", short_help="Say where a run stands, and who is awaited.")
 @click.argument("run")
@@ -15,7 +17,7 @@ def command(run: str, as_json: bool) -> None:
     RUN is a run's folder, an agent's folder or an archive from `dppfl export`.
     """
     from dppfl.cli.runs._open_run import open_run
-    from dppfl.report.status import STATUS_FORMAT, read_status
+    from dppfl.report.status import read_status
     from dppfl.runtime.mirror import up_to_date
     from dppfl.schemas.wire.topics import Topic
 
@@ -26,7 +28,7 @@ def command(run: str, as_json: bool) -> None:
             up_to_date(Path(run), [status.awaited_topic])
             status.find_awaited(folder)
     if as_json:
-        unbegun = {"format": STATUS_FORMAT, "ending": None, "stage": None, "rounds_committed": 0}
+        unbegun = {"format": formats.STATUS, "ending": None, "stage": None, "rounds_committed": 0}
         click.echo(json.dumps(status.json() if status else unbegun))
     elif status:
         click.echo("\n".join(status.lines()))

@@ -11,11 +11,12 @@ import math
 import os
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Annotated
 
 import msgspec
 from opacus.accountants.analysis.rdp import compute_rdp
 
+from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.task import PrivacySettings
 from dppfl.schemas.task import BudgetSpentError, PrivacyRecord
@@ -28,7 +29,7 @@ LEAST_PART = 1e-7
 
 
 class _Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    version: Literal[1]
+    version: Annotated[int, msgspec.Meta(ge=1, le=formats.PRIVACY_ACCOUNT)]
     order: int
     divergence: float
     updates: int
@@ -56,7 +57,10 @@ class PrivacyAccount:
     def charge(self, *, sample_rate: float, steps: int, updates_left: int) -> float:
         """Pay for one update of `steps` steps, durably, and return the noise that it must have."""
         stored = self._read() or _Stored(
-            1, best_order(self._budget, sample_rate, steps * updates_left), 0.0, 0
+            formats.PRIVACY_ACCOUNT,
+            best_order(self._budget, sample_rate, steps * updates_left),
+            0.0,
+            0,
         )
         total = _total_divergence(self._budget, stored.order)
         left = total - stored.divergence
@@ -70,7 +74,7 @@ class PrivacyAccount:
                 + (f", and its account lists {stored.updates} updates" if stored.updates else "")
             )
         divergence = stored.divergence + _divergence(noise, stored.order, sample_rate, steps)
-        self._write(_Stored(1, stored.order, divergence, stored.updates + 1))
+        self._write(_Stored(formats.PRIVACY_ACCOUNT, stored.order, divergence, stored.updates + 1))
         return noise
 
     def _read(self) -> _Stored | None:
@@ -86,8 +90,10 @@ class PrivacyAccount:
             )
         divergence = recorded.epsilon - conversion_cost(order, recorded.delta)
         if stored is None or stored.order != order:
-            return _Stored(1, order, divergence, 0)
-        return _Stored(1, order, max(divergence, stored.divergence), stored.updates)
+            return _Stored(formats.PRIVACY_ACCOUNT, order, divergence, 0)
+        return _Stored(
+            formats.PRIVACY_ACCOUNT, order, max(divergence, stored.divergence), stored.updates
+        )
 
     def _read_file(self) -> _Stored | None:
         try:

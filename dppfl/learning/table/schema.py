@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from dppfl.learning.table.reading.cells import Cells, days, numbers
 from dppfl.learning.table.reading.file import Table
 from dppfl.learning.table.reading.text import category_key, quoted
+from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.scores import ACCURACY
 from dppfl.schemas.settings.table import TableSettings
 
 FORMAT = "dppfl-table"
-VERSION = 1
 # An outlier or a slip of the decimal point counts as this many standard deviations at most.
 MAX_DEVIATIONS = 10.0
 FEWEST_SPARE = 8
@@ -108,7 +108,7 @@ class Schema(Struct, frozen=True, kw_only=True):
     """Public: it goes on the ledger and into the model file."""
 
     format: str = FORMAT
-    version: int = VERSION
+    version: int = formats.TABLE_MODEL
     label: Classes | Quantity
     quantities: tuple[Quantity | Date, ...]
     categories: tuple[Category, ...]
@@ -127,10 +127,10 @@ class Schema(Struct, frozen=True, kw_only=True):
             stamp = None
         if stamp is None or stamp.format != FORMAT:
             raise InputError(f"{source} was not set up for a table, so it has no table's schema.")
-        if stamp.version != VERSION:
+        if stamp.version != formats.TABLE_MODEL:
             raise InputError(
                 f"{source} has a table schema of version {stamp.version}. "
-                f"This dppfl reads version {VERSION}."
+                f"This dppfl reads version {formats.TABLE_MODEL}."
             )
         try:
             return msgspec.json.decode(text, type=cls)

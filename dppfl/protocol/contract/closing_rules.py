@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from dppfl.protocol.cohort_gate import accepted_pools
 from dppfl.protocol.contract import statements
 from dppfl.protocol.contract.round_rules import expect
-from dppfl.protocol.contract.state import Round, RoundRecord, Stage, Standing, State, Writes
+from dppfl.protocol.contract.state import Round, RoundRecord, Standing, State, Writes
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.reputation import updated_reputations
 from dppfl.protocol.secure_sum.aggregation import Pool, moments_bytes
 from dppfl.schemas.wire.decisions import Abandon, Commit, Gate, Halt, Skip
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import MaskSum
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.reasons import (
     BREAKS_GROUP,
     DropReason,

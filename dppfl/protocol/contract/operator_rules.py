@@ -6,23 +6,14 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from dppfl.protocol.contract import certificates
-from dppfl.protocol.contract.state import (
-    STATE_FORMAT,
-    Charter,
-    Party,
-    Roster,
-    Round,
-    Stage,
-    Standing,
-    State,
-    Writes,
-)
+from dppfl.protocol.contract.state import Charter, Party, Roster, Round, Standing, State, Writes
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.model import Layout
 from dppfl.protocol.secure_sum.field import FEWEST_FRACTIONAL_BITS, encoding_for
-from dppfl.schemas import limits
+from dppfl.schemas import formats, limits
 from dppfl.schemas.wire.decisions import Amend, Enrol, Genesis, Retime, Revoke, Stop
 from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import OPERATOR, Role
 from dppfl.schemas.wire.reasons import Ending, Refusal, RefusedError, require
 from dppfl.schemas.wire.rules import SMALLEST_COHORT, Rules
@@ -62,7 +53,7 @@ def genesis(event: Event[Genesis]) -> Writes:
     _check_model(decision, parties)
 
     charter = Charter(
-        format=STATE_FORMAT,
+        format=formats.LEDGER_STATE,
         federation=event.federation,
         authority=decision.authority,
         rules=decision.rules,

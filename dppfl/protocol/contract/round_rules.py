@@ -11,7 +11,6 @@ from dppfl.protocol.contract.state import (
     Entrant,
     Names,
     Round,
-    Stage,
     Standing,
     State,
     Writes,
@@ -22,6 +21,7 @@ from dppfl.protocol.weighting import weights_by_samples
 from dppfl.schemas.wire.decisions import Group, Open, Regroup, Seal
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import Announcement, MemberKey, Payload, Receipts, Upload
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.reasons import DropReason, Refusal, require
 
 P = TypeVar("P", bound=Payload)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from enum import StrEnum
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
@@ -14,13 +13,14 @@ from dppfl.protocol.model import Layout
 from dppfl.protocol.reputation import STARTING_REPUTATION
 from dppfl.protocol.secure_sum.field import Encoding, encoding_for
 from dppfl.protocol.secure_sum.masks import Committee
+from dppfl.schemas import formats
 from dppfl.schemas.wire.decisions import NO_TERMS, Terms
 from dppfl.schemas.wire.envelope import unpack
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import Frozen, Role, TensorSpec, VectorRef
 from dppfl.schemas.wire.reasons import DropReason, Ending, HaltReason, Refusal, SkipReason, require
 from dppfl.schemas.wire.rules import Deadlines, Rules
 
-STATE_FORMAT = 1
 UNPROTECTED = 0  # In place of an account's order: the client trains without differential privacy.
 Names = tuple[str, ...]
 
@@ -93,14 +93,6 @@ class Standing(Frozen, frozen=True, kw_only=True):
     def kept(self) -> tuple[VectorRef, ...]:
         """The vectors of earlier rounds that must outlast them."""
         return (*self.carried, self.result)
-
-
-class Stage(StrEnum):
-    OPENING = "opening"
-    READY = "ready"
-    UPLOAD = "upload"
-    SEALED = "sealed"
-    HALTED = "halted"
 
 
 class Entrant(Frozen, frozen=True):
@@ -180,7 +172,9 @@ class State:
         if not (charter := stored("charter")):
             return None
         found = unpack(charter, dict[str, Any]).get("format")
-        require(found == STATE_FORMAT, Refusal.UNKNOWN_VERSION, f"ledger state format {found}")
+        require(
+            found == formats.LEDGER_STATE, Refusal.UNKNOWN_VERSION, f"ledger state format {found}"
+        )
         return cls(**{key: unpack(stored(key) or b"", shape) for key, shape in _SHAPES.items()})
 
     @property

@@ -17,8 +17,9 @@ from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from dppfl.protocol.contract.certificates import Subject, fingerprint, read_certificate
 from dppfl.protocol.contract.chain import Chain
 from dppfl.runtime.task import frozen_weights
+from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.settings.agent import AGENT_FORMAT, AgentSettings
+from dppfl.schemas.settings.agent import AgentSettings
 from dppfl.schemas.settings.run import convert_settings, merged, read_toml
 from dppfl.schemas.settings.unused import refuse_unused
 from dppfl.schemas.wire.envelope import Signer
@@ -76,8 +77,10 @@ class AgentFolder:
             hint = f"name one such as {found[0]}" if found else "`dppfl init` makes them"
             raise InputError(f"{self.root} is no agent's folder, as it has no agent.toml: {hint}")
         given = read_toml(self.settings_file)
-        if (version := given.pop("agent_format", None)) != AGENT_FORMAT:
-            raise InputError(f"{self.settings_file} has agent_format {version}, not {AGENT_FORMAT}")
+        if (version := given.pop("agent_format", None)) != formats.AGENT_FOLDER:
+            raise InputError(
+                f"{self.settings_file} has agent_format {version}, not {formats.AGENT_FOLDER}"
+            )
         return given
 
     def settings(self, overrides: Mapping[str, Any] | None = None) -> AgentSettings:

@@ -20,8 +20,9 @@ from dppfl.runtime.deployed.agent_folder import AgentFolder, write_certificate
 from dppfl.runtime.deployed.enrolment import BRIDGE, BROKER, Applicant
 from dppfl.runtime.founding import Start, make_genesis, require_workable, standard_parties
 from dppfl.runtime.task import frozen_weights
+from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.settings.agent import AGENT_FORMAT, AgentSettings
+from dppfl.schemas.settings.agent import AgentSettings
 from dppfl.schemas.settings.fabric import FabricSettings
 from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.settings.task import TaskSettings
@@ -216,7 +217,7 @@ def furnish(folder: AgentFolder, role: str, settings: AgentSettings, genesis: by
     else:
         settings = replace(settings, **msgspec.structs.asdict(TaskSettings()))
     changed = _changed(msgspec.to_builtins(settings), msgspec.to_builtins(AgentSettings(bus="")))
-    text = tomli_w.dumps({"agent_format": AGENT_FORMAT} | changed)
+    text = tomli_w.dumps({"agent_format": formats.AGENT_FOLDER} | changed)
     write_atomically(folder.settings_file, text.encode())
 
 

@@ -15,6 +15,7 @@ from dppfl.protocol.contract.state import Charter, State
 from dppfl.runtime.clock import unix_ms
 from dppfl.runtime.founding import Start, make_genesis, standard_parties
 from dppfl.runtime.task import frozen_weights
+from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.run import Settings, flattened, read_toml
 from dppfl.schemas.wire.envelope import Signer, pack, parse, unpack
@@ -25,7 +26,6 @@ from dppfl.storage.private import make_private_folder
 from dppfl.storage.run_folder import RunFolder, unfinished_path, write_atomically
 from dppfl.storage.vector_folder import VectorFolder
 
-RUN_FORMAT = 1
 _OF_ONE_CALL = ("out", "private", "extend")
 _FREE_TO_CHANGE = (
     *_OF_ONE_CALL,
@@ -64,7 +64,7 @@ def saved_settings(folder: RunFolder) -> dict[str, Any]:
             raise InputError(f"out: {folder.root} is not empty and holds no run; name a new folder")
         return {}
     saved = read_toml(folder.settings)
-    if (found := saved.pop("run_format", None)) != RUN_FORMAT:
+    if (found := saved.pop("run_format", None)) != formats.RUN_FOLDER:
         problem = f"has run format {found}: upgrade dppfl" if found else "is not a run's own file"
         raise InputError(f"out: {folder.settings} {problem}; or name a new folder")
     return saved
@@ -72,7 +72,9 @@ def saved_settings(folder: RunFolder) -> dict[str, Any]:
 
 def save_settings(folder: RunFolder, settings: Settings) -> None:
     kept = {key: value for key, value in flattened(settings).items() if key not in _OF_ONE_CALL}
-    write_atomically(folder.settings, tomli_w.dumps({"run_format": RUN_FORMAT} | kept).encode())
+    write_atomically(
+        folder.settings, tomli_w.dumps({"run_format": formats.RUN_FOLDER} | kept).encode()
+    )
 
 
 def require_same_run(folder: RunFolder, old: Settings, new: Settings) -> None:

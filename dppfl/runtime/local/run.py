@@ -14,7 +14,7 @@ from dppfl.chaincode_adapter.fabric.extra import require_fabric_extra
 from dppfl.chaincode_adapter.interface import Ledger
 from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
 from dppfl.protocol.contract.chain import Chain
-from dppfl.protocol.contract.state import Stage, State
+from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.model import Model
 from dppfl.protocol.secure_sum.vectors import read_whole
@@ -30,6 +30,7 @@ from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.task import Task
 from dppfl.schemas.wire.decisions import Amend, Order, Retime
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import OPERATOR, Role
 from dppfl.schemas.wire.topics import Topic
 from dppfl.storage.model_file import save_model

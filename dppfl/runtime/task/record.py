@@ -4,11 +4,12 @@ import inspect
 import json
 import numbers
 from pathlib import Path
-from typing import Literal, TypeGuard
+from typing import Annotated, TypeGuard
 
 import msgspec
 
 from dppfl.learning.user_task import blame
+from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import HasSettings, Task
 from dppfl.schemas.wire.primitives import Frozen
@@ -20,7 +21,7 @@ _UNSET = "null"
 
 
 class _Stored(Frozen, frozen=True):
-    format: Literal[1]
+    format: Annotated[int, msgspec.Meta(ge=1, le=formats.TASK_RECORD)]
     settings: Values
 
 
@@ -68,4 +69,6 @@ class TaskRecord:
         ]
 
     def save(self) -> None:
-        write_atomically(self._path, msgspec.json.encode(_Stored(1, self._now)), 0o600)
+        write_atomically(
+            self._path, msgspec.json.encode(_Stored(formats.TASK_RECORD, self._now)), 0o600
+        )

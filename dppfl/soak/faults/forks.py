@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from dppfl.agents.jobs.vector_jobs import SumMasks
 from dppfl.protocol.contract.chain import Chain
-from dppfl.protocol.contract.state import Stage, State
+from dppfl.protocol.contract.state import State
 from dppfl.schemas.wire.events import SumRequest
+from dppfl.schemas.wire.phases import Stage
 from dppfl.soak.invariants.names import ONE_ANSWER
 from dppfl.soak.simulator.clock import demand
 from dppfl.soak.simulator.host import Host, World

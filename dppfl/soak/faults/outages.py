@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import partial
 
 from dppfl.protocol.contract.state import State
-from dppfl.schemas.settings.scenario import Phase, Scripted
+from dppfl.schemas.settings.scenario import Scripted
+from dppfl.schemas.wire.phases import STAGE_KEYS, STAGES
 from dppfl.schemas.wire.primitives import Role
 from dppfl.soak.faults.liars import Liar
-from dppfl.soak.report import PHASE_OF, RoundWatch
+from dppfl.soak.report import RoundWatch
 from dppfl.soak.simulator.host import Host, World
 from dppfl.soak.simulator.machine import Obstacle, Trap
 
-_PHASES: tuple[Phase, ...] = ("open", "train", "upload", "recover")
 # Where a dropout leaves: as a phase begins, or once it has sent something.
 _CLIENT_EXITS = (("train", None), ("train", "Ready"), ("upload", None), ("upload", "Upload"),
                  ("upload", "vector"))  # fmt: skip
@@ -37,16 +37,16 @@ class Nemesis:
         self._clock, self._dice, self._weather = world.clock, world.clock.dice, world.weather
         self.busy_until = 0.0  # When the last fault that has an end will be over.
         self._played = 0
-        self._step: tuple[int, Phase] | None = None
+        self._step: tuple[int, str] | None = None
         self._planned: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
         self._cures: list[Callable[[], None]] = []
         self._at_close: list[Callable[[], None]] = []
-        self._script: defaultdict[tuple[int, Phase], list[Scripted]] = defaultdict(list)
+        self._script: defaultdict[tuple[int, str], list[Scripted]] = defaultdict(list)
         for scripted in world.scenario.script:
             self._script[scripted.round, scripted.phase].append(scripted)
 
     def note(self, state: State) -> None:
-        step = (state.round.number, PHASE_OF[state.round.stage])
+        step = (state.round.number, STAGES[state.round.stage].key)
         before, self._step = self._step, step
         if self._weather.healed or step == before:
             return
@@ -125,7 +125,7 @@ class Nemesis:
                 action()
 
         wait = self._dice.uniform(0, 4) * self._weather.hop()
-        self._planned[self._dice.choice(_PHASES)].append(
+        self._planned[self._dice.choice(STAGE_KEYS)].append(
             partial(self._clock.after, wait, unless_healed)
         )
 

@@ -11,8 +11,8 @@ from dppfl.protocol.contract.state import State
 from dppfl.runtime.deployed.enrolment import BROKER
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.scenario import Faults, Scenario, Timing
+from dppfl.schemas.wire.phases import STAGES
 from dppfl.schemas.wire.primitives import Role
-from dppfl.soak.report import PHASE_OF
 
 _INJECTED = ("crash", "pause", "ledger_outage", "downtime")
 _DOWNTIME_SPREAD = 0.5
@@ -76,7 +76,7 @@ class FaultPlan:
             self._round_s, self._round_began = min(now - self._round_began, 2 * self._round_s), now
             self._draw(now)
         for step in list(self._script):
-            if (step.round, step.phase) == (self._round, PHASE_OF[state.round.stage]):
+            if (step.round, step.phase) == (self._round, STAGES[state.round.stage].key):
                 self._script.remove(step)
                 victim, kills = step.agent or BROKER, step.fault != "pause"
                 strike = Strike(now + step.after, victim, kills, step.seconds or math.inf, True)

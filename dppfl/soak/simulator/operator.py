@@ -6,9 +6,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from dppfl.protocol.contract.operator_rules import rules_problem
-from dppfl.protocol.contract.state import Stage, State
+from dppfl.protocol.contract.state import State
 from dppfl.schemas.wire.decisions import Abandon, Amend, Enrol, Order, Retime, Revoke, Stop
 from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import OPERATOR, Role
 from dppfl.schemas.wire.rules import SMALLEST_COHORT
 from dppfl.schemas.wire.topics import Topic

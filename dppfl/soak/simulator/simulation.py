@@ -9,6 +9,7 @@ from dppfl.protocol.contract.state import RoundRecord, State
 from dppfl.schemas.settings.scenario import Scenario
 from dppfl.schemas.wire import decisions
 from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.phases import STAGES
 from dppfl.schemas.wire.primitives import OPERATOR, Role
 from dppfl.schemas.wire.reasons import DropReason
 from dppfl.soak.faults import forks
@@ -19,7 +20,7 @@ from dppfl.soak.invariants.audit_check import check_audit
 from dppfl.soak.invariants.ledger_checks import LedgerChecks
 from dppfl.soak.invariants.names import BEST_MODEL, NO_CRASH, PROGRESS
 from dppfl.soak.invariants.witness import Witness
-from dppfl.soak.report import PHASE_OF, Failure, Report, RoundWatch
+from dppfl.soak.report import Failure, Report, RoundWatch
 from dppfl.soak.simulator.clock import LONGEST_SPELL, Clock, ViolationError, demand
 from dppfl.soak.simulator.host import Host, World
 from dppfl.soak.simulator.network import Broker, Ledger, Weather
@@ -139,7 +140,7 @@ class Simulation:
         """No phase may outlast its cap, a few silences and the slowest training."""
         clock, state, timing = self._clock, self._state, self.world.scenario.timing
         caps, now = state.standing.deadlines, state.round
-        phase = PHASE_OF[now.stage]
+        phase = STAGES[now.stage].key
         cap = {"open": caps.escrow + caps.join, "train": caps.escrow}.get(phase)
         pieces = len(state.committee.holder_sets) * max(1, len(state.roster.cohorts))
         longest = (

@@ -1,0 +1,85 @@
+"""A round's phases, in order. Scenarios, the audit, the report and the status all read this table.
+
+The ledger knows only stages, since it moves by decisions. A stage may hold several phases.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from dppfl.schemas.wire import decisions, events
+from dppfl.schemas.wire.topics import Topic
+
+
+class Stage(StrEnum):
+    OPENING = "opening"
+    READY = "ready"
+    UPLOAD = "upload"
+    SEALED = "sealed"
+    HALTED = "halted"
+
+
+@dataclass(frozen=True)
+class Phase:
+    stage: Stage
+    answer: type[events.Payload]  # What it waits for. Its topic gives the phase its name.
+    decision: type[decisions.Decision] | None  # Ends it. Without one, the last answer does.
+
+    @property
+    def topic(self) -> Topic:
+        return self.answer.topic
+
+    @property
+    def name(self) -> str:
+        return self.topic.value
+
+
+PHASES = (
+    Phase(Stage.OPENING, events.MemberKey, decisions.Open),
+    Phase(Stage.READY, events.Ready, None),
+    Phase(Stage.READY, events.Receipts, decisions.Group),
+    Phase(Stage.UPLOAD, events.Upload, decisions.Seal),
+    Phase(Stage.SEALED, events.MaskSum, None),
+    Phase(Stage.SEALED, events.NewModel, decisions.Commit),
+)
+
+
+@dataclass(frozen=True)
+class StageWords:
+    key: str  # In a soak's scenario and its report.
+    activity: str  # In a run's live line.
+    standing: str  # After "Round 3 is".
+    last_awaited: str  # Whose move it is once every party has answered.
+
+
+STAGES = {
+    Stage.OPENING: StageWords(
+        "open",
+        "open",
+        "not open yet",
+        "the coordinator, which opens the round once enough clients are there",
+    ),
+    Stage.READY: StageWords(
+        "train",
+        "training and escrow",
+        "in training and escrow",
+        "the members' receipts, then the coordinator",
+    ),
+    Stage.UPLOAD: StageWords(
+        "upload",
+        "upload",
+        "taking uploads",
+        "the rest of the uploads' chunks, then the coordinator",
+    ),
+    Stage.SEALED: StageWords(
+        "recover",
+        "recover and commit",
+        "sealed, and waits for its mask sums",
+        "the rest of the mask sums, then the committer",
+    ),
+    Stage.HALTED: StageWords("recover", "halted", "halted", "the operator"),
+}
+STAGE_KEYS = tuple(dict.fromkeys(words.key for words in STAGES.values()))
+
+
+def phases_of(stage: Stage) -> list[Phase]:
+    return [phase for phase in PHASES if phase.stage is stage]
