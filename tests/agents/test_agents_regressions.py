@@ -57,7 +57,7 @@ def test_a_refused_order_does_not_displace_a_later_one_with_its_number():
     def send_orders():
         rounds = Amend(1, 2, world.scenario.deadlines)
         for order in (Revoke(2, "client-0"), Abandon(2, bytes(32)), rounds):
-            event = world.cast.signers["operator"].sign(order, round=0, sent_ms=0)
+            event = world.parties.signers["operator"].sign(order, round=0, sent_ms=0)
             world.witness.signed(event)
             world.broker.publish(Topic.OPERATOR, "operator", event.raw)
 
@@ -98,7 +98,7 @@ def test_a_signed_statement_that_does_not_fit_its_step_is_counted():
     def send(sender, payload_with):
         size = world.ledger.chain.state.vector_bytes
         payload = payload_with(VectorRef(1, sender, size, bytes(32)))
-        event = world.cast.signers[sender].sign(payload, round=1, sent_ms=0)
+        event = world.parties.signers[sender].sign(payload, round=1, sent_ms=0)
         world.witness.signed(event)
         world.broker.publish(payload.topic, sender, event.raw)
 

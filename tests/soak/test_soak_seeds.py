@@ -43,9 +43,13 @@ def test_the_fixed_seeds_meet_every_kind_of_fault_and_outcome(found):
 
 
 def test_chunks_that_are_corrupt_or_withheld_cost_only_their_senders():
-    report = simulate(parse_scenario({"clients": 8, "rounds": 40, "faults": {"lying": 0.2}}), 0)
-    assert not report.failures
-    assert report.faults.keys() >= {"lie_corrupt_vector", "lie_withheld_vector"}
+    scenario = parse_scenario({"clients": 8, "rounds": 10, "faults": {"lying": 0.2}})
+    untold = {"lie_corrupt_vector", "lie_withheld_vector"}
+    for report in simulate_many(scenario, range(100), jobs=1):
+        assert not report.failures
+        if not (untold := untold - report.faults.keys()):
+            return
+    pytest.fail(f"no seed told {untold}")
 
 
 def test_the_fixed_seeds_cover_every_mode():

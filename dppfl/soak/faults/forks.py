@@ -35,7 +35,7 @@ def mislead(world: World, host: Host) -> None:
         fault, shown = "closed_seal", witness.seals[number - 1]
     else:
         return
-    world.weather.struck[f"fork_{fault}"] += 1
+    world.conditions.struck[f"fork_{fault}"] += 1
     problem = f"{host.name}, restarted on a forked ledger, answers a {fault.replace('_', ' ')}"
     demand(not _answers(world, host, shown), ONE_ANSWER, problem)
 
@@ -57,6 +57,6 @@ def _answers(world: World, host: Host, state: State) -> bool:
             effects += copy.step(ready, now)
     request = SumRequest(host.name, 0, state.committee.held_by(host.name)[0], True)
     effects += copy.step(
-        world.cast.signers["committer"].sign(request, round=number, sent_ms=0), now
+        world.parties.signers["committer"].sign(request, round=number, sent_ms=0), now
     )
     return any(isinstance(effect, SumMasks) for effect in effects)

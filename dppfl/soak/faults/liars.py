@@ -55,14 +55,14 @@ class Liar:
             case _:
                 return [honest]
         name = self._dice.choice(sorted(lies))
-        self._world.weather.struck[f"lie_{name}"] += 1
+        self._world.conditions.struck[f"lie_{name}"] += 1
         self._world.clock.tell(self._host.name, f"lies: {name.replace('_', ' ')}")
         self._world.witness.lied([event for event, _ in lies[name] if event is not honest[0]])
         return lies[name]
 
     def _signed(self, payload: Any, later_ms: int = 0) -> Event[Any]:
         event = self._event
-        return self._world.cast.signers[event.sender].sign(
+        return self._world.parties.signers[event.sender].sign(
             payload, round=event.round, wave=event.wave, sent_ms=event.sent_ms + later_ms
         )
 
@@ -98,7 +98,7 @@ class Liar:
         noise = np.frombuffer(self._dice.randbytes(size), field.word) % field.prime
 
         def chunks_of(vector: Any, words: Any) -> list[bytes]:
-            signer = self._world.cast.signers[event.sender]
+            signer = self._world.parties.signers[event.sender]
             return [chunk_record(signer, vector, 0, words.view(np.uint8))] if chunks else []
 
         def bringing(words: Any) -> Message:
@@ -166,20 +166,20 @@ class Outsider:
 
     def see(self, topic: Topic, raw: bytes) -> None:
         world = self._world
-        if not world.weather.faults.forgery:
+        if not world.conditions.faults.forgery:
             return
         self._recent = [*self._recent[-200:], (topic, raw)]
-        if world.clock.chance(world.weather.faults.forgery):
+        if world.clock.chance(world.conditions.faults.forgery):
             trick = self._dice.choice(
                 ("replayed", "replayed", "bit_flipped", "cut_short", "misfiled", "forged",
                  "foreign", "wrong_role", "dead_heartbeat")
             )  # fmt: skip
-            world.weather.struck[f"event_{trick}"] += 1
-            world.clock.after(world.weather.hop(), self._send, trick, topic, raw)
+            world.conditions.struck[f"event_{trick}"] += 1
+            world.clock.after(world.conditions.hop(), self._send, trick, topic, raw)
 
     def _send(self, trick: str, topic: Topic, raw: bytes) -> None:
         world, dice, event = self._world, self._dice, parse_once(raw)
-        signer = world.cast.signers[event.sender]
+        signer = world.parties.signers[event.sender]
 
         def signed_by(author: Signer, payload: Any = event.payload) -> Event[Any]:
             sent_ms = event.sent_ms + 1
@@ -201,7 +201,7 @@ class Outsider:
                 raw = signed_by(changed(signer, federation=bytes(32))).raw
             case "wrong_role":
                 author = "member-0" if event.sender.startswith("client") else "client-0"
-                misplaced = signed_by(world.cast.signers[author])
+                misplaced = signed_by(world.parties.signers[author])
                 world.witness.lied([misplaced], spoils=False)
                 raw = misplaced.raw
             case "dead_heartbeat":

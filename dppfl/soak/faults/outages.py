@@ -31,10 +31,10 @@ _WORDS = {
 }
 
 
-class Nemesis:
+class Outages:
     def __init__(self, world: World, hosts: dict[str, Host], watch: RoundWatch) -> None:
         self._world, self._hosts, self._watch = world, hosts, watch
-        self._clock, self._dice, self._weather = world.clock, world.clock.dice, world.weather
+        self._clock, self._dice, self._conditions = world.clock, world.clock.dice, world.conditions
         self.busy_until = 0.0  # When the last fault that has an end will be over.
         self._played = 0
         self._step: tuple[int, str] | None = None
@@ -48,7 +48,7 @@ class Nemesis:
     def note(self, state: State) -> None:
         step = (state.round.number, STAGES[state.round.stage].key)
         before, self._step = self._step, step
-        if self._weather.healed or step == before:
+        if self._conditions.healed or step == before:
             return
         if before is None or before[0] != step[0]:
             self._plan_round(state)
@@ -58,7 +58,7 @@ class Nemesis:
             self._clock.after(scripted.after, self._play, scripted)
 
     def heal(self) -> None:
-        self._weather.heal()
+        self._conditions.heal()
         for host in self._hosts.values():
             if host.lie:  # An honest process takes the liar's place.
                 self._hinder(host, "crash", ("down",), math.inf)
@@ -67,7 +67,7 @@ class Nemesis:
             cure()
         self.busy_until = 0.0
         if missed := len(self._world.scenario.script) - self._played:
-            self._weather.struck["scripted_but_never_reached"] += missed
+            self._conditions.struck["scripted_but_never_reached"] += missed
 
     def _disarm(self) -> None:
         self._planned.clear()
@@ -79,7 +79,7 @@ class Nemesis:
         returning, self._at_close = self._at_close, []
         for cure in returning:
             cure()
-        faults, chance = self._weather.faults, self._clock.chance
+        faults, chance = self._conditions.faults, self._clock.chance
         for host in self._hosts.values():
             if host.is_hindered:
                 self._watch.offline.add(host.name)
@@ -91,7 +91,7 @@ class Nemesis:
             if chance(faults.lying * _MENDACITY.get(host.role, 1)):
                 host.lie = Liar(self._world, host)
         if chance(faults.ledger_outage):
-            self._sometime(lambda: self._stop_ledger(self._weather.downtime()))
+            self._sometime(lambda: self._stop_ledger(self._conditions.downtime()))
         self._plan_dropouts(state)
 
     def _plan_dropouts(self, state: State) -> None:
@@ -121,16 +121,16 @@ class Nemesis:
 
     def _sometime(self, action: Callable[[], None]) -> None:
         def unless_healed() -> None:
-            if not self._weather.healed:
+            if not self._conditions.healed:
                 action()
 
-        wait = self._dice.uniform(0, 4) * self._weather.hop()
+        wait = self._dice.uniform(0, 4) * self._conditions.hop()
         self._planned[self._dice.choice(STAGE_KEYS)].append(
             partial(self._clock.after, wait, unless_healed)
         )
 
     def _strike_at_random(self, host: Host, fault: str) -> None:
-        seconds = self._weather.downtime()
+        seconds = self._conditions.downtime()
         if fault == "pause":
             self._hinder(host, fault, ("paused",), seconds)
         elif fault == "partition":
@@ -146,7 +146,7 @@ class Nemesis:
                 host.trap = Trap(crash, effects)
 
     def _play(self, scripted: Scripted) -> None:
-        if self._weather.healed:
+        if self._conditions.healed:
             return
         self._played += 1
         seconds = scripted.seconds or math.inf
@@ -159,8 +159,8 @@ class Nemesis:
         self._hinder(self._hosts[scripted.agent], scripted.fault, kinds[scripted.fault], seconds)
 
     def _skew(self, host: Host) -> None:
-        self._weather.struck["clock_jump"] += 1
-        seconds = self._dice.uniform(-1, 1) * self._weather.faults.clock_skew
+        self._conditions.struck["clock_jump"] += 1
+        seconds = self._dice.uniform(-1, 1) * self._conditions.faults.clock_skew
         host.skew_ms = int(1000 * seconds)
         self._clock.tell(host.name, f"has its wall clock set {seconds:+.1f} s off")
 
@@ -190,7 +190,7 @@ class Nemesis:
         self, who: str, fault: str, words: tuple[str, str], undo: Callable[[], None], seconds: float
     ) -> Callable[[], None]:
         """Count a fault, and return its cure, which works once."""
-        self._weather.struck[fault] += 1
+        self._conditions.struck[fault] += 1
         self._clock.tell(who, "drops out" if fault == "dropout" else words[0])
 
         def cure() -> None:

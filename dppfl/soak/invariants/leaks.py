@@ -17,7 +17,7 @@ from dppfl.soak.invariants.names import BOUNDED_MEMORY, NO_SECRETS
 from dppfl.soak.simulator.clock import demand
 from dppfl.soak.simulator.disk import CachedVectors
 from dppfl.soak.simulator.host import Host, World
-from dppfl.soak.simulator.task import DiceTask
+from dppfl.soak.simulator.task import RandomTask
 
 _WINDOW = 8  # Any eight bytes of a secret give it away, and no chance match is to be feared.
 _BATCH_BYTES = 1 << 22
@@ -26,7 +26,7 @@ _NOT_ITS_OWN = (
     State,
     Chain,
     Signer,
-    DiceTask,
+    RandomTask,
     Host,
     CachedVectors,
     type,
@@ -37,11 +37,14 @@ _NOT_ITS_OWN = (
 
 
 def check_secrets(world: World) -> None:
-    witness, cast = world.witness, world.cast
+    witness, parties = world.witness, world.parties
     keys = list(witness.round_keys.values())
-    keys += [signer.key.private_bytes_raw() for signer in cast.signers.values()]
+    keys += [signer.key.private_bytes_raw() for signer in parties.signers.values()]
     seeds = [
-        s for name, drawn in witness.drawn.items() if cast.roles[name] is Role.CLIENT for s in drawn
+        s
+        for name, drawn in witness.drawn.items()
+        if parties.roles[name] is Role.CLIENT
+        for s in drawn
     ]
     updates = []
     for secrets in witness.rounds.values():

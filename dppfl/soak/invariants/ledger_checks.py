@@ -19,7 +19,7 @@ from dppfl.soak.invariants.names import BEST_MODEL, EXACT_SUM, ONE_SEAL, ORDERS,
 from dppfl.soak.invariants.witness import Witness
 from dppfl.soak.simulator.clock import demand
 from dppfl.soak.simulator.shared import parse_once
-from dppfl.soak.simulator.task import DiceTask
+from dppfl.soak.simulator.task import RandomTask
 
 _CLOSING = (decisions.Commit, decisions.Skip)
 
@@ -43,7 +43,7 @@ def _check_stop(before: Standing, after: Standing) -> None:
 
 
 class LedgerChecks:
-    def __init__(self, witness: Witness, task: DiceTask, vectors: MemoryVectors, state: State):
+    def __init__(self, witness: Witness, task: RandomTask, vectors: MemoryVectors, state: State):
         self.bases = {1: coordinates(Model.of(state.layout, task.initial_weights()))}
         self._witness, self._task, self._vectors = witness, task, vectors
         self._moments = np.zeros((2, state.layout.parameters))

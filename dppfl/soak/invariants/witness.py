@@ -31,7 +31,7 @@ from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.soak.invariants import names as invariants
 from dppfl.soak.simulator.clock import Clock, demand
 from dppfl.soak.simulator.network import Ledger
-from dppfl.soak.simulator.parties import Cast
+from dppfl.soak.simulator.parties import Parties
 from dppfl.soak.simulator.shared import parse_once
 
 
@@ -47,7 +47,7 @@ class RoundSecrets:
 
 
 class Witness:
-    def __init__(self, clock: Clock, cast: Cast, ledger: Ledger) -> None:
+    def __init__(self, clock: Clock, parties: Parties, ledger: Ledger) -> None:
         self.rounds: defaultdict[int, RoundSecrets] = defaultdict(RoundSecrets)
         self.drawn: defaultdict[str, list[bytes]] = defaultdict(list)  # Each party's randomness.
         self.round_keys: dict[bytes, bytes] = {}  # Members' private keys, by public key.
@@ -57,7 +57,7 @@ class Witness:
         self.seals: dict[int, State] = {}
         self.spoilt: set[int] = set()  # Rounds in which someone lied about a vector.
         self.lies: set[bytes] = set()
-        self._clock, self._cast, self._ledger = clock, cast, ledger
+        self._clock, self._parties, self._ledger = clock, parties, ledger
         self._authentic: set[bytes] = set()
         self._heard: defaultdict[str, dict[bytes, Event[Any]]] = defaultdict(dict)
         self._heard_before: defaultdict[str, dict[bytes, Event[Any]]] = defaultdict(dict)
@@ -67,7 +67,7 @@ class Witness:
 
     def entropy_for(self, name: str) -> Entropy:
         def draw(size: int) -> bytes:
-            secret = self._cast.entropy(size)
+            secret = self._parties.entropy(size)
             self.drawn[name].append(secret)
             if name in self._ledger.chain.state.charter.members:
                 key = X25519PrivateKey.from_private_bytes(secret)
@@ -110,7 +110,7 @@ class Witness:
         repeatable = isinstance(payload, decisions.Order | events.Heartbeat)
         if event.raw not in self._authentic:
             flaw = "that its sender never signed"
-        elif self._cast.roles[event.sender] not in payload.roles:
+        elif self._parties.roles[event.sender] not in payload.roles:
             flaw = "from the wrong role"
         elif event.round != agent.state.round.number and not isinstance(payload, decisions.Order):
             flaw = f"of round {event.round}"

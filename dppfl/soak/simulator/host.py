@@ -30,10 +30,10 @@ from dppfl.soak.invariants.witness import Witness
 from dppfl.soak.simulator.clock import Clock
 from dppfl.soak.simulator.disk import Disk
 from dppfl.soak.simulator.machine import Machine
-from dppfl.soak.simulator.network import RETRY_S, Broker, Ledger, Log, Weather
-from dppfl.soak.simulator.parties import Cast
+from dppfl.soak.simulator.network import RETRY_S, Broker, Conditions, Ledger, Log
+from dppfl.soak.simulator.parties import Parties
 from dppfl.soak.simulator.shared import SharedVerifier
-from dppfl.soak.simulator.task import DiceTask
+from dppfl.soak.simulator.task import RandomTask
 
 _TICK_S = 1e-6  # So that rounding never wakes an agent just short of its deadline.
 
@@ -42,9 +42,9 @@ _TICK_S = 1e-6  # So that rounding never wakes an agent just short of its deadli
 class World:
     scenario: Scenario
     clock: Clock
-    weather: Weather
-    cast: Cast
-    task: DiceTask
+    conditions: Conditions
+    parties: Parties
+    task: RandomTask
     ledger: Ledger
     broker: Broker
     witness: Witness
@@ -64,7 +64,7 @@ class Host(Machine):
 
     def __init__(self, world: World, name: str) -> None:
         super().__init__(world.clock, name)
-        self.role = world.cast.roles[name]
+        self.role = world.parties.roles[name]
         self.lie: Callable[[commands.Send], list[bytes]] | None = None
         self.on_refusal: Callable[[Event[Any]], None] = lambda _: None
         self.overtaken = 0  # Records that arrived after a later one.
@@ -87,13 +87,13 @@ class Host(Machine):
 
     def make_node(self, stored: bytes) -> Node:
         ledger = self._world.ledger
-        bookmark = Bookmark(self._world.cast.genesis.raw, stored, lambda _: ledger.chains[0])
+        bookmark = Bookmark(self._world.parties.genesis.raw, stored, lambda _: ledger.chains[0])
         bookmark.chain = ledger.shared(bookmark.chain)
         return Node(bookmark, self.vectors, SharedVerifier(), intercept=self._watch_step)
 
     def make_agent(self, chain: Chain, verifier: Verifier) -> Agent:
         world = self._world
-        signer, entropy = world.cast.signers[self.name], world.witness.entropy_for(self.name)
+        signer, entropy = world.parties.signers[self.name], world.witness.entropy_for(self.name)
         if self.role is Role.COORDINATOR:
             return Coordinator(signer, chain, verifier)
         if self.role is Role.COMMITTER:
@@ -105,7 +105,7 @@ class Host(Machine):
     def _boot(self) -> None:
         world, refused = self._world, self.node.intake.refused
         if self.role is Role.COMMITTER:
-            self.vectors.held |= world.cast.initial.held
+            self.vectors.held |= world.parties.initial.held
         self.node = self.make_node(self.disk.bookmark)
         self.node.intake.refused.update(refused)
         self._armed, self._newest = math.inf, 0.0
@@ -121,7 +121,9 @@ class Host(Machine):
         broker.listeners.pop(self.name, None)
         if self._on_the_wire and self._clock.chance(0.3):
             topic, record = self._on_the_wire
-            self._clock.after(self._world.weather.hop(), broker.publish, topic, self.name, record)
+            self._clock.after(
+                self._world.conditions.hop(), broker.publish, topic, self.name, record
+            )
         self._readers, self._on_the_wire = [], None
         self.disk.crash()
 
@@ -151,7 +153,7 @@ class Host(Machine):
             self._obey()
 
     def _carry_out(self, command: commands.Command) -> None:
-        world, weather = self._world, self._world.weather
+        world, conditions = self._world, self._world.conditions
         match command:
             case commands.SendHeartbeat(event):
                 if "out" not in self._obstacles:
@@ -160,14 +162,14 @@ class Host(Machine):
                 world.witness.sending(command.event, self.node.chain.state, self.disk.memory)
                 self._send(command, self.lie(command) if self.lie else command.records)
             case commands.RunJob(job=job):
-                lasts = weather.training if isinstance(job, Train) else weather.vector
+                lasts = conditions.training if isinstance(job, Train) else conditions.vector
                 self.later(0 if job.instant else lasts(), self._finish_job, command)
                 self._passed("job")
             case commands.Store(memory=memory):
                 self.disk.memory = memory
                 self._passed("memory")
             case commands.SubmitDecision(pause_s=pause_s):
-                self.later(pause_s + weather.hop(), self._submit, command.decision, line="out")
+                self.later(pause_s + conditions.hop(), self._submit, command.decision, line="out")
             case commands.SaveBookmark(data):
                 self.disk.save_bookmark(data)
             case commands.DropRounds(before, kept):
@@ -204,7 +206,7 @@ class Host(Machine):
         end = len(reader.log.records)
         if not reader.fetching and reader.position < end:
             reader.fetching = True
-            self.later(self._world.weather.fetch(), self._read, reader, end, line="in")
+            self.later(self._world.conditions.fetch(), self._read, reader, end, line="in")
 
     def _read(self, reader: _Reader, end: int) -> None:
         ledger, log = self._world.ledger, reader.log
@@ -238,14 +240,14 @@ class Host(Machine):
 
     def _send(self, command: commands.Send, records: list[bytes], pause: float = 0.0) -> None:
         """A record at a time, so that a crash can fall between an event and its vector."""
-        weather = self._world.weather
+        conditions = self._world.conditions
         self._on_the_wire = command.event.payload.topic, records[0]
-        takes = weather.vector() if is_chunk(records[0]) else weather.hop()
+        takes = conditions.vector() if is_chunk(records[0]) else conditions.hop()
         self.later(pause + takes, self._deliver, command, records, line="out")
 
     def _deliver(self, command: commands.Send, records: list[bytes]) -> None:
-        weather, event = self._world.weather, command.event
-        lost = weather.strikes("lost_message", weather.faults.loss)
+        conditions, event = self._world.conditions, command.event
+        lost = conditions.strikes("lost_message", conditions.faults.loss)
         if not lost or self._clock.chance(0.5):  # Or else only the acknowledgement was lost.
             self._world.broker.publish(event.payload.topic, self.name, records[0])
         if lost:
@@ -265,9 +267,9 @@ class Host(Machine):
             self._obey()
 
     def _submit(self, decision: Event[Any]) -> None:
-        world, weather, refusal = self._world, self._world.weather, None
-        unknown = world.ledger.outages or weather.strikes(
-            "unknown_outcome", weather.faults.unknown_outcome
+        world, conditions, refusal = self._world, self._world.conditions, None
+        unknown = world.ledger.outages or conditions.strikes(
+            "unknown_outcome", conditions.faults.unknown_outcome
         )
         if not world.ledger.outages and (not unknown or self._clock.chance(0.5)):
             try:

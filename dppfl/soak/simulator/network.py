@@ -1,4 +1,4 @@
-"""The simulated broker and ledger, and the weather between them and the agents."""
+"""The simulated broker and ledger, and the conditions between them and the agents."""
 
 import zlib
 from collections import Counter
@@ -23,7 +23,7 @@ from dppfl.soak.simulator.shared import SharedChain, SharedVerifier, parse_once
 RETRY_S = 0.2
 
 
-class Weather:
+class Conditions:
     """The faults in force, and a count of those that struck."""
 
     def __init__(self, clock: Clock, scenario: Scenario, struck: Counter[str]) -> None:
@@ -112,7 +112,9 @@ class Ledger:
 
 
 class Broker:
-    def __init__(self, clock: Clock, weather: Weather, ledger: Ledger, partitions: int) -> None:
+    def __init__(
+        self, clock: Clock, conditions: Conditions, ledger: Ledger, partitions: int
+    ) -> None:
         self.logs: dict[Topic, list[Log]] = {
             topic: [Log(topic, n) for n in range(1 if topic is Topic.LEDGER else partitions)]
             for topic in LOGGED_TOPICS
@@ -121,7 +123,7 @@ class Broker:
         self._assembler = Assembler(self.vectors, Counter())
         self.listeners: dict[str, Callable[[bytes], None]] = {}
         self.on_event: Callable[[Topic, bytes], None] = lambda topic, raw: None
-        self._clock, self._weather, self._ledger = clock, weather, ledger
+        self._clock, self._conditions, self._ledger = clock, conditions, ledger
 
     def partitions(self, topics: Iterable[Topic]) -> list[Log]:
         return [log for topic in topics for log in self.logs[topic]]
@@ -144,16 +146,16 @@ class Broker:
 
     def publish(self, topic: Topic, key: str, record: bytes) -> None:
         self.append(topic, key, record)
-        weather = self._weather
-        if weather.strikes("duplicate", weather.faults.duplicates):
-            late = weather.downtime() if self._clock.chance(0.2) else weather.hop()
+        conditions = self._conditions
+        if conditions.strikes("duplicate", conditions.faults.duplicates):
+            late = conditions.downtime() if self._clock.chance(0.2) else conditions.hop()
             self._clock.after(late, self.append, topic, key, record)
         if not is_chunk(record):
             self.on_event(topic, record)
 
     def beat(self, raw: bytes) -> None:
         """Heartbeats are not kept, sent again or kept in order."""
-        weather = self._weather
+        conditions = self._conditions
         for hear in self.listeners.values():
-            if not weather.strikes("lost_heartbeat", weather.faults.loss):
-                self._clock.after(weather.hop() + weather.hop(), hear, raw)
+            if not conditions.strikes("lost_heartbeat", conditions.faults.loss):
+                self._clock.after(conditions.hop() + conditions.hop(), hear, raw)

@@ -32,21 +32,21 @@ class Operator:
         world = self._world
         if self._pending and self._pending.payload.sequence <= state.standing.orders:
             self._pending = None
-        if world.clock.chance(world.weather.faults.orders / _STEPS_IN_A_ROUND):
-            wait = world.clock.dice.uniform(0, 4) * world.weather.hop()
+        if world.clock.chance(world.conditions.faults.orders / _STEPS_IN_A_ROUND):
+            wait = world.clock.dice.uniform(0, 4) * world.conditions.hop()
             world.clock.after(wait, self._act_on_a_whim)
         if state.round.stage is Stage.SEALED:
             patience = 2 * state.standing.deadlines.silence
             world.clock.after(patience, self._give_up_on, state.round.number)
-        world.clock.after(world.weather.hop(), self.review)
+        world.clock.after(world.conditions.hop(), self.review)
 
     def refused(self, decision: Event[Any]) -> None:
         if self._pending and decision.raw == self._pending.raw:
             self._pending = None
-            self._world.clock.after(self._world.weather.hop(), self.review)
+            self._world.clock.after(self._world.conditions.hop(), self.review)
 
     def review(self) -> None:
-        state, healed = self._world.ledger.chain.state, self._world.weather.healed
+        state, healed = self._world.ledger.chain.state, self._world.conditions.healed
         standing, sequence = state.standing, state.standing.orders + 1
         if state.round.stage is Stage.HALTED and state.round.seal:
             self.order(Abandon(sequence, state.round.seal))
@@ -70,15 +70,15 @@ class Operator:
         world = self._world
         state, dice = world.ledger.chain.state, world.clock.dice
         standing, sequence = state.standing, state.standing.orders + 1
-        if world.weather.healed or self._pending or standing.ending:
+        if world.conditions.healed or self._pending or standing.ending:
             return
         whim = dice.choice(("enrol", "revoke", "amend", "abandon", "retime", "stop"))
         if whim == "enrol":
-            first = sum(role is Role.CLIENT for role in world.cast.roles.values())
+            first = sum(role is Role.CLIENT for role in world.parties.roles.values())
             count = SMALLEST_COHORT if state.rules.cohort_size else dice.randint(1, 2)
             if not rules_problem(state.rules, first + count):
                 names = [f"client-{first + n}" for n in range(count)]
-                issued = tuple(world.cast.certify(name, Role.CLIENT) for name in names)
+                issued = tuple(world.parties.certify(name, Role.CLIENT) for name in names)
                 self.order(Enrol(sequence, issued))
         elif whim == "revoke":
             if _can_spare(state, client := dice.choice(state.clients)):
@@ -101,10 +101,12 @@ class Operator:
             return
         world, kind = self._world, type(order).__name__
         sent_ms = FOUNDED_MS + int(1000 * world.clock.now)
-        self._pending = event = world.cast.signers[OPERATOR].sign(order, round=0, sent_ms=sent_ms)
+        self._pending = event = world.parties.signers[OPERATOR].sign(
+            order, round=0, sent_ms=sent_ms
+        )
         world.witness.signed(event)
-        if not world.weather.healed:
-            world.weather.struck[f"order_{kind.lower()}"] += 1
+        if not world.conditions.healed:
+            world.conditions.struck[f"order_{kind.lower()}"] += 1
         world.clock.tell(OPERATOR, f"orders {kind}, number {order.sequence}")
         world.broker.publish(Topic.OPERATOR, OPERATOR, event.raw)
 

@@ -9,16 +9,16 @@ from dppfl.runtime import founding
 from dppfl.schemas.settings.scenario import Scenario
 from dppfl.schemas.wire.envelope import Signer, parse
 from dppfl.schemas.wire.primitives import OPERATOR, Role
-from dppfl.soak.simulator.task import DiceTask
+from dppfl.soak.simulator.task import RandomTask
 
 _FOUNDED = datetime(2026, 1, 1, tzinfo=UTC)
 FOUNDED_MS = int(_FOUNDED.timestamp() * 1000)
 
 
-class Cast:
+class Parties:
     """Its keys follow from the seed, so they protect nothing outside the simulator."""
 
-    def __init__(self, scenario: Scenario, seed: int, task: DiceTask) -> None:
+    def __init__(self, scenario: Scenario, seed: int, task: RandomTask) -> None:
         self.entropy = random.Random(f"secrets {seed}").randbytes
         self._authority = Authority.create(new_key(self.entropy), _FOUNDED)
         self.signers = {OPERATOR: self._authority.signer}

@@ -14,7 +14,7 @@ from dppfl.schemas.wire.primitives import OPERATOR, Role
 from dppfl.schemas.wire.reasons import DropReason
 from dppfl.soak.faults import forks
 from dppfl.soak.faults.liars import Outsider
-from dppfl.soak.faults.outages import Nemesis
+from dppfl.soak.faults.outages import Outages
 from dppfl.soak.invariants import leaks, rank
 from dppfl.soak.invariants.audit_check import check_audit
 from dppfl.soak.invariants.ledger_checks import LedgerChecks
@@ -23,11 +23,11 @@ from dppfl.soak.invariants.witness import Witness
 from dppfl.soak.report import Failure, Report, RoundWatch
 from dppfl.soak.simulator.clock import LONGEST_SPELL, Clock, ViolationError, demand
 from dppfl.soak.simulator.host import Host, World
-from dppfl.soak.simulator.network import Broker, Ledger, Weather
+from dppfl.soak.simulator.network import Broker, Conditions, Ledger
 from dppfl.soak.simulator.operator import Operator
-from dppfl.soak.simulator.parties import Cast
+from dppfl.soak.simulator.parties import Parties
 from dppfl.soak.simulator.shared import parse_once
-from dppfl.soak.simulator.task import DiceTask
+from dppfl.soak.simulator.task import RandomTask
 
 CALM_ROUNDS = 6  # One of these must be flawless. A bench lasts three.
 LONGEST_CAP_S = 3600.0  # Waiting out a longer one would take millions of heartbeats.
@@ -53,17 +53,19 @@ def simulate(scenario: Scenario, seed: int, show: Callable[[str], None] | None =
 class Simulation:
     def __init__(self, scenario: Scenario, seed: int, clock: Clock, report: Report) -> None:
         self._seed, self._clock, self._report = seed, clock, report
-        weather = Weather(clock, scenario, report.faults)
-        task = DiceTask(seed, weather, scenario.rules.range)
-        cast = Cast(scenario, seed, task)
-        ledger = Ledger(cast.genesis, checks_sums=scenario.ledger == "fabric")
-        broker = Broker(clock, weather, ledger, scenario.bus_partitions)
-        witness = Witness(clock, cast, ledger)
-        self.world = world = World(scenario, clock, weather, cast, task, ledger, broker, witness)
+        conditions = Conditions(clock, scenario, report.faults)
+        task = RandomTask(seed, conditions, scenario.rules.range)
+        parties = Parties(scenario, seed, task)
+        ledger = Ledger(parties.genesis, checks_sums=scenario.ledger == "fabric")
+        broker = Broker(clock, conditions, ledger, scenario.bus_partitions)
+        witness = Witness(clock, parties, ledger)
+        self.world = world = World(
+            scenario, clock, conditions, parties, task, ledger, broker, witness
+        )
         self._state = state = ledger.chain.state
         self.hosts: dict[str, Host] = {}
         self._watch = RoundWatch(report, state, clock.now)
-        self._nemesis = Nemesis(world, self.hosts, self._watch)
+        self._outages = Outages(world, self.hosts, self._watch)
         self.operator = Operator(world, wants_more=lambda: not self._flawless)
         self._checks = LedgerChecks(witness, task, broker.vectors, state)
         self._committed: set[int] = set()
@@ -94,30 +96,30 @@ class Simulation:
         self._moved_at = clock.now
         clock.tell("ledger", _describe(decision, before, state))
         self._checks.recorded(decision, before, state)
-        if not self.world.weather.healed:
+        if not self.world.conditions.healed:
             self._watch.note(state, clock.now)
         if isinstance(decision.payload, decisions.Commit):
             self._committed.add(before.round.number)
-        if self.world.weather.healed and state.record and state.record is not before.record:
+        if self.world.conditions.healed and state.record and state.record is not before.record:
             self._judge_calm_round(state.record)
         clock.after(0, self._react, state)  # Not from inside the committer's own step.
 
     def _react(self, state: State) -> None:
         world = self.world
         self._start_hosts()
-        if not world.weather.healed and state.round.number > world.scenario.rounds:
+        if not world.conditions.healed and state.round.number > world.scenario.rounds:
             self._heal()
-        self._nemesis.note(state)
+        self._outages.note(state)
         self.operator.note(state)
-        if self._clock.chance(world.weather.faults.lying and 0.5):
+        if self._clock.chance(world.conditions.faults.lying and 0.5):
             member = self.hosts[self._clock.dice.choice(state.charter.members)]
-            wait = 4 * world.weather.hop() + 2 * world.weather.vector()
+            wait = 4 * world.conditions.hop() + 2 * world.conditions.vector()
             self._clock.after(wait, forks.mislead, world, member)
 
     def _heal(self) -> None:
         self._clock.tell("world", "all faults stop")
         self._healed_in, self._moved_at = self._state.round.number, self._clock.now
-        self._nemesis.heal()
+        self._outages.heal()
         self.operator.review()
 
     def _judge_calm_round(self, record: RoundRecord) -> None:
@@ -149,9 +151,9 @@ class Simulation:
             + LONGEST_SPELL * (2 * timing.slow_delay + timing.slow_train * (phase == "train"))
             + (50 + 2 * pieces) * (timing.delay + timing.vector)
         )
-        if clock.now - max(self._moved_at, self._nemesis.busy_until) > longest:
+        if clock.now - max(self._moved_at, self._outages.busy_until) > longest:
             where = f"round {now.number} waits in its {phase} phase"
-            demand(not self.world.weather.healed, PROGRESS, f"with no fault left, {where}")
+            demand(not self.world.conditions.healed, PROGRESS, f"with no fault left, {where}")
             self._report.stalls.append(f"seed {self._seed}: {where}")
             self._heal()
         clock.after(caps.silence, self._watch_for_a_stall)

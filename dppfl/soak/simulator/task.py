@@ -5,15 +5,15 @@ import random
 import numpy as np
 
 from dppfl.schemas.task import Context, Weights
-from dppfl.soak.simulator.network import Weather
+from dppfl.soak.simulator.network import Conditions
 
 LARGEST_CHANGE = 4.0
 
 
-class DiceTask:
-    def __init__(self, seed: int, weather: Weather, declared_range: float | None) -> None:
+class RandomTask:
+    def __init__(self, seed: int, conditions: Conditions, declared_range: float | None) -> None:
         self._reach = min(declared_range or LARGEST_CHANGE, LARGEST_CHANGE)
-        self._seed, self._weather = seed, weather
+        self._seed, self._conditions = seed, conditions
         self._dice = random.Random(f"task {seed}")
 
     def initial_weights(self) -> Weights:
@@ -28,7 +28,7 @@ class DiceTask:
         for name, reach in (("weight", 0.99 * self._reach), ("running_mean", 0.45 * self._reach)):
             weights[name] += [self._dice.uniform(-reach, reach) for _ in weights[name]]
         weights["steps"] += self._dice.randint(0, int(self._reach))
-        if self._weather.strikes("task_failure", self._weather.faults.task_failure):
+        if self._conditions.strikes("task_failure", self._conditions.faults.task_failure):
             weights["weight"][0] = self._dice.choice([np.nan, np.inf, 1e30])
             if self._dice.random() < 0.25:
                 raise RuntimeError("the task fails")

@@ -98,7 +98,7 @@ def test_spending_that_cannot_be_announced_fails_with_its_cause(tmp_path, spent)
 
 
 def test_nobody_signs_what_readers_would_reject():
-    signer = Drill().world.cast.signers["client-0"]
+    signer = Drill().world.parties.signers["client-0"]
     announcement = Announcement(bytes(32), bytes(32), bytes(32), None, {}, 1, (math.inf, 0.0))
     with pytest.raises(RefusedError, match="privacy_spent"):
         signer.sign(announcement, round=1, sent_ms=0)
