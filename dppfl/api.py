@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 from dppfl.bus.address import parse_address
 from dppfl.learning.load import description_of, load_task, prepare_task
 from dppfl.logs import configure_logs
-from dppfl.progress import Progress
 from dppfl.protocol.contract.state import Charter, State
+from dppfl.report.progress import Progress
+from dppfl.report.summary import RoundSummary, RunSummary
 from dppfl.results import Result, RoundResult
 from dppfl.runtime.founding import Start, require_moved, require_workable, standard_parties
 from dppfl.runtime.local import folder as local_folder
@@ -197,19 +198,20 @@ def _require_success(state: State, folder: RunFolder, view: Progress) -> None:
 
 def _result(outcome: Outcome, folder: RunFolder) -> Result:
     state = outcome.state
-    rounds = [RoundResult.of(past, state) for past in outcome.rounds]
-    chosen = next(each for each in rounds if each.number == state.standing.result.round)
+    timed = [(RoundSummary.of(past.record, state), past.seconds) for past in outcome.rounds]
+    summary = RunSummary.of(state, (each for each, _ in timed))
+    assert summary.result is not None
     return Result(
         weights=outcome.model.weights(),
-        rounds=rounds,
-        rounds_committed=state.standing.committed,
-        model_round=chosen.number,
-        score_name=state.charter.terms.score_name,
-        accuracy=chosen.accuracy,
-        validation_accuracy=chosen.validation_accuracy,
-        test_accuracy=chosen.test_accuracy,
-        ending=str(state.standing.ending),
+        rounds=[RoundResult.of(each, state, seconds) for each, seconds in timed],
+        rounds_committed=summary.rounds_committed,
+        model_round=summary.model_round,
+        score_name=summary.measure.name,
+        accuracy=summary.result.headline_score,
+        validation_accuracy=summary.result.validation_score,
+        test_accuracy=summary.result.test_score,
+        ending=str(summary.ending),
         model=folder.model,
         out=folder.root,
-        federation=state.charter.federation.hex(),
+        federation=summary.federation,
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dppfl.protocol.contract.state import State
-from dppfl.runtime.local.history import PastRound
+from dppfl.report.summary import RoundSummary
 from dppfl.schemas.task import Weights
 
 
@@ -24,19 +24,19 @@ class RoundResult:
     seconds: float
 
     @classmethod
-    def of(cls, past: PastRound, state: State) -> "RoundResult":
-        record, parties = past.record, state.roster.parties
+    def of(cls, summary: RoundSummary, state: State, seconds: float) -> "RoundResult":
+        parties = state.roster.parties
         return cls(
-            number=record.number,
-            committed=record.outcome == "committed",
-            clients=sorted(parties[name].index for name in record.counted),
-            dropped={parties[name].index: str(why) for name, why in record.dropped.items()},
-            groups=[[[parties[name].index for name in g] for g in wave] for wave in record.waves],
-            recovered_sums=record.recovered_sums,
-            accuracy=record.headline_score,
-            validation_accuracy=record.score,
-            test_accuracy=record.test_score,
-            seconds=past.seconds,
+            number=summary.round,
+            committed=summary.committed,
+            clients=sorted(parties[name].index for name in summary.counted),
+            dropped={parties[name].index: str(why) for name, why in summary.dropped.items()},
+            groups=[[[parties[name].index for name in g] for g in wave] for wave in summary.groups],
+            recovered_sums=summary.recovered_sums,
+            accuracy=summary.headline_score,
+            validation_accuracy=summary.validation_score,
+            test_accuracy=summary.test_score,
+            seconds=seconds,
         )
 
 

@@ -16,15 +16,10 @@ from dppfl.audit.verdict import RoundSet, Verdict
 from dppfl.protocol.contract.state import State
 from dppfl.report import charts
 from dppfl.report.rounds import RunHistory, Spread
-from dppfl.report.script_data import script_data
-from dppfl.report.verdict_text import (
-    counted,
-    model_role,
-    refusals,
-    where_it_stands,
-    without_epsilon,
-)
-from dppfl.report.words import KINDS, REASONS, Measure, duration, size, some_of
+from dppfl.report.script_data import KINDS, REASONS, script_data
+from dppfl.report.summary import RunSummary
+from dppfl.report.verdict_text import model_role, refusals, where_it_stands, without_epsilon
+from dppfl.report.words import duration, plural, size, some_of, table_schema
 from dppfl.schemas.wire.phases import PHASES
 from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import DropReason
@@ -62,7 +57,7 @@ def as_page(title: str, history: RunHistory, verdict: Verdict) -> str:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.filters.update(
-        counted=counted, duration=duration, refusals=refusals, size=size, some_of=some_of
+        duration=duration, plural=plural, refusals=refusals, size=size, some_of=some_of
     )
     # Nothing is told of a run whose audit stopped before it had checked one round.
     chain = verdict.chain if history.rows or not verdict.stopped else None
@@ -91,10 +86,11 @@ class _RunView:
         parties = state.roster.parties
         self.names = [name for name, party in parties.items() if party.role is Role.CLIENT]
         self.names.sort(key=lambda name: parties[name].index)
-        self.committed = [row for row in self.rows if row.outcome == "committed"]
+        self.committed = [row for row in self.rows if row.committed]
         self.is_unmoved = bool(self.committed) and state.model_digest == history.initial_model
         self.detailed = self.rows[-min(MOST_ROUNDS_IN_DETAIL, MOST_CELLS // len(self.names)) :]
-        self.measure = Measure.of(state.charter)
+        self.summary = RunSummary.of(state, self.committed)
+        self.measure, self.table_schema = self.summary.measure, table_schema(state.charter.metadata)
         # Empty if the rounds below are the whole run.
         self.scope = "" if verdict.ending or not self.rows else str(verdict.closed_rounds)
         self.lacking_events = RoundSet.of(row.round for row in self.rows if row.missing_events)
@@ -112,8 +108,12 @@ class _RunView:
         else:
             committed = f"{standing.committed:,} of {standing.rounds:,}"
             yield Figure("Rounds committed", committed, "in this log" if scope else "")
+        if (result := self.summary.result) and result.headline_score is not None:
+            on = "Validation" if result.test_score is None else "Test"
+            score = self.measure.value(result.headline_score)
+            note = f"round {result.round:,}, {model_role(self._verdict)}"
+            yield Figure(f"{on} {self.measure.words}", score, note)
         if self.committed:
-            yield from self._headline_score()
             counts = statistics.fmean(len(row.counted) for row in self.committed)
             enrolled = statistics.fmean(len(row.enrolled) for row in self.committed)
             share = f"{round(counts, 1):,g} of {round(enrolled, 1):,g}"
@@ -127,15 +127,6 @@ class _RunView:
             yield Figure("Time", duration(sum(row.total_seconds for row in self.rows)), scope)
             sent = size(sum(row.total_bytes for row in self.rows))
             yield Figure("Sent, at least" if self.lacking_events else "Sent", sent, scope)
-
-    def _headline_score(self) -> Iterator[Figure]:
-        number = self.state.standing.result.round
-        row = next(row for row in self.committed if row.round == number)
-        note = f"round {number:,}, {model_role(self._verdict)}"
-        for on, score in (("Test", row.test_score), ("Validation", row.validation_score)):
-            if score is not None:
-                yield Figure(f"{on} {self.measure.words}", self.measure.value(score), note)
-                return
 
     def score_chart(self) -> charts.Chart | None:
         scores = {
@@ -186,7 +177,7 @@ class _RunView:
         seen = {REASONS[reason][0] for row in self.detailed for reason in row.dropped.values()}
         for row in self.detailed:
             if len(row.dropped) < len(row.enrolled):
-                seen.add("counted" if row.outcome == "committed" else "uncommitted")
+                seen.add("counted" if row.committed else "uncommitted")
             if row.regrouped.intersection(row.counted):
                 seen.add("regrouped")
         return [kind for kind in KINDS if kind in seen]

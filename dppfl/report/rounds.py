@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from dppfl.audit.round_report import ModelCheck, RoundReport
 from dppfl.audit.verdict import RoundSet
 from dppfl.protocol.contract.state import Names, RoundRecord
-from dppfl.schemas.wire.reasons import DropReason, SkipReason
+from dppfl.report.summary import RoundSummary
+from dppfl.schemas.wire.reasons import DropReason
 from dppfl.schemas.wire.topics import LOGGED_TOPICS
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -37,23 +38,10 @@ class CohortVerdict(Struct, frozen=True):
     score_joined: float | None  # With the cohorts that were accepted before it.
 
 
-class RoundRow(Struct, frozen=True, kw_only=True):
-    """A closed round. These fields are the JSON format."""
+class RoundRow(RoundSummary, frozen=True, kw_only=True):
+    """With what only the audit knows. These fields are the JSON format."""
 
-    round: int
-    outcome: str
-    skip_reason: SkipReason | None
     began: datetime
-    validation_score: float | None
-    test_score: float | None
-    enrolled: Names
-    counted: Names
-    dropped: dict[str, DropReason]
-    groups: tuple[tuple[Names, ...], ...]
-    capped: Names
-    lost_members: Names
-    recovered_sums: int
-    unconfirmed_sums: int
     holdout_score: float | None
     cohorts: list[CohortVerdict]
     reputation: Spread | None
@@ -71,10 +59,6 @@ class RoundRow(Struct, frozen=True, kw_only=True):
     @property
     def total_bytes(self) -> int:
         return sum(self.bytes.values())
-
-    @property
-    def regrouped(self) -> set[str]:
-        return {name for wave in self.groups[1:] for group in wave for name in group}
 
 
 @dataclass
@@ -103,14 +87,8 @@ class RunHistory:
             self.initial_model = report.state.model_digest
         if (record := report.record) is None:
             return
-        state = report.state
-        # The state is the next round's already: it holds clients that enrolled during this one.
-        enrolled = {
-            n for n in state.clients if state.roster.parties[n].first_round <= record.number
-        }
-        enrolled.update(record.dropped, report.round.entrants)
-        self.rows.append(_row(report, record, enrolled))
-        for name in enrolled:
+        self.rows.append(row := _row(report, record))
+        for name in row.enrolled:
             self.clients[name].rounds += 1
         for name in record.counted:
             self.clients[name].counted += 1
@@ -120,28 +98,26 @@ class RunHistory:
             self.clients[name].reported_score = entrant.accuracy
 
 
-def _row(report: RoundReport, record: RoundRecord, enrolled: Collection[str]) -> RoundRow:
+def _row(report: RoundReport, record: RoundRecord) -> RoundRow:
     state, sent = report.state, report.event_bytes + report.vector_bytes
     parties = state.roster.parties
 
     def in_order(names: Iterable[str]) -> Names:
         return _shared(sorted(names, key=lambda name: parties[name].index))
 
-    return RoundRow(
-        round=record.number,
-        outcome=record.outcome,
-        skip_reason=record.skip_reason,
-        began=_time(report.began_ms),
-        validation_score=record.score,
-        test_score=record.test_score,
+    summary = RoundSummary.of(record, state)
+    # A round that did not commit has no record of an entrant who was revoked during it.
+    enrolled = {*summary.enrolled, *report.round.entrants}
+    summary = structs.replace(
+        summary,
         enrolled=in_order(enrolled),
-        counted=in_order(record.counted),
-        dropped={name: record.dropped[name] for name in in_order(record.dropped)},
-        groups=tuple(tuple(map(_shared, wave)) for wave in record.waves),
-        capped=record.capped,
-        lost_members=record.lost_members,
-        recovered_sums=record.recovered_sums,
-        unconfirmed_sums=record.unconfirmed_sums,
+        counted=in_order(summary.counted),
+        dropped={name: summary.dropped[name] for name in in_order(summary.dropped)},
+        groups=tuple(tuple(map(_shared, wave)) for wave in summary.groups),
+    )
+    return RoundRow(
+        **structs.asdict(summary),
+        began=_time(report.began_ms),
         holdout_score=report.gate.baseline if report.gate else None,
         cohorts=_cohort_verdicts(report, record),
         reputation=Spread.of([float(state.reputation(name)) for name in enrolled]),

@@ -5,9 +5,42 @@ from typing import Any
 
 from dppfl.audit.round_report import MODEL_CHECKS
 from dppfl.report.rounds import RoundRow
-from dppfl.report.verdict_text import counted
-from dppfl.report.words import KINDS, REASONS, Measure, duration, size, some_of
+from dppfl.report.words import Measure, duration, plural, size, some_of
 from dppfl.schemas.wire.reasons import DropReason
+
+# The kinds of cell in the grid. Each is also the name of a colour in the style sheet.
+KINDS = {
+    "uncommitted": "round not committed",
+    "counted": "counted",
+    "regrouped": "counted after regrouping",
+    "excluded": "left out",
+    "dropped": "dropped out",
+    "declined": "sat out",
+    "refused": "rejected",
+}
+
+# Each reason's kind and meaning.
+REASONS = {
+    DropReason.ORPHANED: ("excluded", "Its group broke, and it could not be regrouped."),
+    DropReason.COHORT_INCOMPLETE: ("excluded", "Another client of its cohort was missing."),
+    DropReason.BENCHED: ("excluded", "It had broken groups repeatedly, and rests a few rounds."),
+    DropReason.REVOKED: ("excluded", "The operator revoked it."),
+    DropReason.ABSENT: ("dropped", "It was silent, and announced no update."),
+    DropReason.TOO_SLOW: ("dropped", "It was alive, but missed the phase's deadline."),
+    DropReason.LEFT_BEFORE_GROUPING: ("dropped", "It announced an update, then fell silent."),
+    DropReason.LEFT_BEFORE_UPLOAD: ("dropped", "It was grouped, then fell silent."),
+    DropReason.LEFT_BEFORE_REGROUPING: ("dropped", "Its group broke, and it had fallen silent."),
+    DropReason.TASK_ERROR: ("declined", "Its training raised an error. Its own log says which."),
+    DropReason.WRONG_TENSORS: ("declined", "Its update had other names, shapes or types."),
+    DropReason.NOT_FINITE: ("declined", "Its update held NaN or infinity."),
+    DropReason.OUT_OF_RANGE: ("declined", "Its update was too large for the field."),
+    DropReason.BUDGET_SPENT: ("declined", "Another update would have passed its privacy budget."),
+    DropReason.BAD_ENVELOPE: ("refused", "A member could not open its seeds."),
+    DropReason.BAD_COMMITMENT: ("refused", "Its seeds did not match its commitment."),
+    DropReason.TOO_MANY_ANNOUNCEMENTS: ("refused", "It announced too often in one round."),
+    DropReason.BAD_UPLOAD: ("refused", "Its upload did not match its signed header."),
+    DropReason.COHORT_REJECTED: ("refused", "Its cohort's sum hurt the hold-out score."),
+}
 
 # What a cell of the grid can say.
 _ABSENT_FROM_ROSTER = "not enrolled yet, or revoked"
@@ -48,7 +81,7 @@ def _described(outcome: str) -> dict[str, object]:
 
 def _cells(row: RoundRow, names: list[str]) -> str:
     cells = dict.fromkeys(names, _LETTERS[_ABSENT_FROM_ROSTER])
-    if row.outcome != "committed":
+    if not row.committed:
         cells.update(dict.fromkeys(row.enrolled, _LETTERS["uncommitted"]))
     cells.update(dict.fromkeys(row.counted, _LETTERS["counted"]))
     cells.update(dict.fromkeys(row.regrouped.intersection(row.counted), _LETTERS["regrouped"]))
@@ -61,7 +94,7 @@ def _facts(row: RoundRow, measure: Measure) -> Iterator[str]:
     if row.model_check:
         scores = (("validation", row.validation_score), ("test", row.test_score))
         known = ", ".join(f"{on} {score(value)}" for on, value in scores if value is not None)
-        clients = f"{len(row.counted):,} of {counted(len(row.enrolled), 'client')}"
+        clients = f"{len(row.counted):,} of {plural(len(row.enrolled), 'client')}"
         yield f"Committed with {clients}." + (known and f" {measure.heading}: {known}.")
         yield f"Its model was {MODEL_CHECKS[row.model_check]}."
     elif row.skip_reason:
@@ -70,7 +103,7 @@ def _facts(row: RoundRow, measure: Measure) -> Iterator[str]:
         yield "Sealed, then abandoned by the operator. The model stayed as it was."
     seconds, sent = duration(row.total_seconds), size(row.total_bytes)
     if row.missing_events:
-        lacking = counted(row.missing_events, "event")
+        lacking = plural(row.missing_events, "event")
         yield f"It took {seconds} and at least {sent}. The log lacks {lacking} of this round."
     else:
         phases = ", ".join(f"{phase} {duration(each)}" for phase, each in row.seconds.items())
@@ -80,9 +113,9 @@ def _facts(row: RoundRow, measure: Measure) -> Iterator[str]:
     if row.lost_members:
         yield f"Members whose mask sums the commit lacks: {', '.join(row.lost_members)}."
     if row.recovered_sums:
-        yield f"A stand-in holder published {counted(row.recovered_sums, 'mask sum')}."
+        yield f"A stand-in holder published {plural(row.recovered_sums, 'mask sum')}."
     if row.unconfirmed_sums:
-        yield f"Unconfirmed, with one signer only: {counted(row.unconfirmed_sums, 'mask sum')}."
+        yield f"Unconfirmed, with one signer only: {plural(row.unconfirmed_sums, 'mask sum')}."
     if row.cohorts:
         yield f"The old model's hold-out {measure.words} was {score(row.holdout_score)}."
     for verdict in ("rejected", "accepted"):

@@ -2,33 +2,32 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dppfl.audit.log_files import read_log
 from dppfl.audit.replay.event_index import Stored
-from dppfl.audit.replay.ledger_walk import LedgerWalk
+from dppfl.audit.replay.ledger_walk import LedgerWalk, Step
 from dppfl.audit.replay.rounds import standing_words
 from dppfl.audit.verdict import FailedAuditError, RoundSet, Verdict, printable
 from dppfl.protocol.contract.state import RoundRecord, State
 from dppfl.protocol.contract.statements import Verifier
+from dppfl.report.summary import RoundSummary, RunSummary
 from dppfl.report.verdict_text import without_epsilon
+from dppfl.report.words import Measure, some_of
 from dppfl.schemas import formats
 from dppfl.schemas.errors import RunError
-from dppfl.schemas.scores import score_words
 from dppfl.schemas.wire import events
 from dppfl.schemas.wire.envelope import Event, parse
-from dppfl.schemas.wire.phases import PHASES, STAGES
+from dppfl.schemas.wire.phases import STAGES, Phase, phases_of
 from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.schemas.wire.topics import Topic
 from dppfl.storage.run_folder import RunFolder
 
 MOST_NAMES_SHOWN = 12
-# The topic that each stage waits on.
-AWAITED_TOPIC = {phase.stage: phase.topic for phase in reversed(PHASES)}
 
 
-class _Credulous(Verifier):
+class _OuterSignatureOnly(Verifier):
     """Takes the committer's signature on an entry for the many signatures inside it."""
 
     def authenticate(self, state: State, event: Event[Any], *, remember: bool = True) -> None:
@@ -38,28 +37,39 @@ class _Credulous(Verifier):
 @dataclass
 class Status:
     state: State
-    last_event_ms: int
-    last_committed: RoundRecord | None
-    skipped: RoundSet
-    abandoned: RoundSet
-    awaited: list[str] | None = None
+    last_event_ms: int = 0
+    last_committed: RoundRecord | None = None
     result: RoundRecord | None = None  # Of the round whose model the run gives, if it ends now.
+    skipped: RoundSet = field(default_factory=RoundSet)
+    abandoned: RoundSet = field(default_factory=RoundSet)
+    awaited: list[str] | None = None
+
+    def follow(self, step: Step) -> None:
+        self.state, self.last_event_ms = step.chain.state, step.entry.sent_ms
+        if (record := self.state.record) is None:
+            return
+        if record.outcome == "committed":
+            self.last_committed = record
+        else:
+            (self.skipped if record.outcome == "skipped" else self.abandoned).add(record.number)
+        if record.number == self.state.standing.result.round:
+            self.result = record
 
     @property
-    def awaited_topic(self) -> Topic | None:
-        return None if self.state.standing.ending else AWAITED_TOPIC.get(self.state.round.stage)
+    def awaited_phase(self) -> Phase | None:
+        """The first of the open round's stage."""
+        phases = phases_of(self.state.round.stage)
+        return phases[0] if phases and not self.state.standing.ending else None
 
-    def find_awaited(self, folder: RunFolder) -> None:
-        """Who has not yet sent what the open round's stage needs of them."""
-        state, topic, verifier = self.state, self.awaited_topic, Verifier()
-        if topic is None:
-            return
+    def find_awaited(self, folder: RunFolder, phase: Phase) -> None:
+        """Who has not yet sent what the phase needs of them."""
+        state, verifier = self.state, Verifier()
         heard = set()
-        for _, raw in read_log(folder, Verdict(), [topic]):
+        for _, raw in read_log(folder, Verdict(), [phase.topic]):
             try:
                 event = parse(raw)
                 is_current = (event.round, event.wave) == (state.round.number, state.round.wave)
-                if is_current and isinstance(event.payload, _ANSWERS[topic]):
+                if is_current and isinstance(event.payload, (phase.answer, events.Decline)):
                     verifier.authenticate(state, event, remember=False)
                     heard.add(event.sender)
                     self.last_event_ms = max(self.last_event_ms, event.sent_ms)
@@ -71,31 +81,32 @@ class Status:
             Topic.UPLOAD: tuple(state.group_of),
             Topic.RECOVER: state.round.members,
         }
-        self.awaited = [name for name in due[topic] if name not in heard]
+        self.awaited = [name for name in due[phase.topic] if name not in heard]
 
     def json(self) -> dict[str, Any]:
         state, standing, last = self.state, self.state.standing, self.last_committed
-        is_going, result = standing.ending is None, self.result
+        summary = RunSummary.of(state, [RoundSummary.of(self.result, state)] if self.result else [])
+        is_going, result = summary.ending is None, summary.result
         return {
             "format": formats.STATUS,
-            "federation": state.charter.federation.hex(),
-            "ending": standing.ending,
+            "federation": summary.federation,
+            "ending": summary.ending,
             "round": state.round.number if is_going else None,
             "stage": state.round.stage if is_going else None,
             "wave": state.round.wave if is_going else None,
             "halt": state.round.halt,
             "awaited": self.awaited,
             "rounds": standing.rounds,
-            "rounds_committed": standing.committed,
+            "rounds_committed": summary.rounds_committed,
             "rounds_skipped": self.skipped.numbers(),
             "abandoned_seals": self.abandoned.numbers(),
             "clients": len(state.clients),
             "counted": last.counted if last else (),
-            "score_name": state.charter.terms.score_name,
+            "score_name": summary.measure.name,
             "accuracy": result and result.headline_score,
-            "validation_accuracy": result and result.score,
+            "validation_accuracy": result and result.validation_score,
             "test_accuracy": result and result.test_score,
-            "model_round": standing.result.round,
+            "model_round": summary.model_round,
             "model_digest": standing.result.digest.hex(),
             "privacy_spent": standing.privacy_spent,
             "last_event_ms": self.last_event_ms,
@@ -109,7 +120,8 @@ class Status:
         if state.round.halt:
             yield "            Only the operator can go on from here: see `dppfl abandon --help`."
         if self.awaited is not None:
-            yield f"Awaited     {_some(self.awaited) or STAGES[state.round.stage].last_awaited}"
+            awaited = some_of(self.awaited, MOST_NAMES_SHOWN)
+            yield f"Awaited     {awaited or STAGES[state.round.stage].last_awaited}"
         yield f"Rounds      {standing.committed} of {standing.rounds} committed{''.join(others)}"
         if last:
             yield f"Last model  {self._describe(last)}"
@@ -120,7 +132,7 @@ class Status:
             if record is not last:
                 yield f"Last round  {record.number}: {record.outcome}{why}"
             if left_out := [f"{name} ({reason.words})" for name, reason in record.dropped.items()]:
-                yield f"Left out    {_some(left_out)}"
+                yield f"Left out    {some_of(left_out, MOST_NAMES_SHOWN)}"
         if standing.privacy_spent:
             epsilon, delta = map(max, zip(*standing.privacy_spent.values(), strict=True))
             others_spent = f"; {without}" if (without := without_epsilon(state)) else ""
@@ -129,22 +141,9 @@ class Status:
         yield f"Federation  {state.charter.federation.hex()}"
 
     def _describe(self, record: RoundRecord) -> str:
-        counted = f"{len(record.counted)} of {len({*record.counted, *record.dropped})} clients"
-        scores = score_words(self.state.charter.terms.score_name, record.score, record.test_score)
-        return printable(", ".join([f"round {record.number}: {counted} counted", *scores]))
-
-
-_ANSWERS: dict[Topic, tuple[type, ...]] = {
-    Topic.OPEN: (events.MemberKey,),
-    Topic.READY: (events.Ready, events.Decline),
-    Topic.UPLOAD: (events.Upload,),
-    Topic.RECOVER: (events.MaskSum,),
-}
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - MOST_NAMES_SHOWN
-    return ", ".join(names[:MOST_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+        summary = RoundSummary.of(record, self.state)
+        counted = f"round {summary.round}: {summary.turnout} clients counted"
+        return printable(", ".join([counted, *summary.scores(Measure.of(self.state.charter))]))
 
 
 def _ago(seconds: float) -> str:
@@ -159,19 +158,10 @@ def read_status(folder: RunFolder) -> Status | None:
     verdict, status = Verdict(), None
     records = enumerate(read_log(folder, verdict, [Topic.LEDGER]), 1)
     try:
-        walk = LedgerWalk(verdict.events, _Credulous())
+        walk = LedgerWalk(verdict.events, _OuterSignatureOnly())
         for step in walk.steps(Stored(topic, number, raw) for number, (topic, raw) in records):
-            state = step.chain.state
-            status = status or Status(state, 0, None, RoundSet(), RoundSet())
-            status.state, status.last_event_ms = state, step.entry.sent_ms
-            if record := state.record:
-                if record.outcome == "committed":
-                    status.last_committed = record
-                    if record.number == state.standing.result.round:
-                        status.result = record
-                else:
-                    closed = status.skipped if record.outcome == "skipped" else status.abandoned
-                    closed.add(record.number)
+            status = status or Status(step.chain.state)
+            status.follow(step)
     except FailedAuditError as error:
         verdict.fail(error.finding)
     if verdict.failure:

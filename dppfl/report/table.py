@@ -17,6 +17,7 @@ from dppfl.schemas.wire.phases import PHASES
 from dppfl.schemas.wire.topics import LOGGED_TOPICS
 
 TABLE_FORMAT = "dppfl report"
+_FIRST_KEYS = dict.fromkeys(("round", "outcome", "skip_reason", "began"))  # Of a round in JSON.
 
 Column = Callable[[RoundRow], object]
 
@@ -90,6 +91,6 @@ def as_json(history: RunHistory, verdict: Verdict) -> str:
         "ending": verdict.ending,
         "score_name": _score_name(verdict),
         "model_round": state.standing.result.round if state and not verdict.failure else None,
-        "rounds": history.rows,
+        "rounds": [_FIRST_KEYS | msgspec.structs.asdict(row) for row in history.rows],
     }
     return msgspec.json.encode(table).decode() + "\n"

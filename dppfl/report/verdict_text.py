@@ -7,14 +7,11 @@ from typing import Any
 from dppfl.audit.round_report import MODEL_CHECKS, RoundReport
 from dppfl.audit.verdict import Outcome, RoundSet, Verdict
 from dppfl.protocol.contract.state import State
+from dppfl.report.words import plural
 from dppfl.schemas import formats
 from dppfl.schemas.wire.primitives import Role
 
 MOST_LINES_A_SECTION = 20
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def refusals(reasons: Mapping[str, int]) -> str:
@@ -25,7 +22,7 @@ def without_epsilon(state: State) -> str:
     """What must stand beside the highest ε, if it does not cover every client."""
     clients = sum(party.role is Role.CLIENT for party in state.roster.parties.values())
     without = clients - len(state.standing.privacy_spent)
-    return f"{counted(without, 'client')} reported no ε" if without else ""
+    return f"{plural(without, 'client')} reported no ε" if without else ""
 
 
 def headline(verdict: Verdict) -> str:
@@ -50,7 +47,7 @@ def models_checked(verdict: Verdict) -> str:
     if not (verdict.chain and verdict.chain.state.standing.committed):
         return "the log has no committed round, so no model was recomputed"
     done = len(verdict.recomputed)
-    said = [f"{counted(done, 'model')} recomputed bit for bit" if done else "no model recomputed"]
+    said = [f"{plural(done, 'model')} recomputed bit for bit" if done else "no model recomputed"]
     if pruned := verdict.digests_only:
         said.append(f"{pruned.briefly()} pruned, and not recomputed")
     if lacking := verdict.lacking_vectors:
@@ -108,7 +105,7 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
         yield (
             f"Events      {tally.named:,} named by the ledger, {tally.unnamed:,} others,"
             f" {tally.duplicates:,} repeated, {tally.refused_count:,} refused;"
-            f" {counted(verdict.spare_vectors, 'unused vector')}{scope}"
+            f" {plural(verdict.spare_vectors, 'unused vector')}{scope}"
         )
     unlisted = verdict.missing_count - len(verdict.missing)
     yield from _section("Missing", map(str, verdict.missing), unlisted)
@@ -203,7 +200,7 @@ def round_lines(report: RoundReport) -> Iterator[str]:
     if report.model_check:
         yield f"  Its model was {MODEL_CHECKS[report.model_check]}."
     if report.missing_events:
-        yield f"  The timeline and phases lack {counted(report.missing_events, 'missing event')}."
+        yield f"  The timeline and phases lack {plural(report.missing_events, 'missing event')}."
     width = max((len(moment.sender) for moment in report.timeline), default=0)
     for sent_ms, sender, kind, wave, standing, detail in report.timeline:
         mark = {"recorded": "*", "named": " ", "unnamed": "-"}[standing]

@@ -331,6 +331,8 @@ def test_only_a_tables_schema_names_the_score_of_a_released_run(tmp_path, stored
     with tarfile.open(Path(__file__).parents[1] / f"released/{stored}.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")
     assert cli_json("report", tmp_path / stored)[1]["score_name"] == name
+    assert cli_json("status", tmp_path / stored)[1]["score_name"] == name
+    assert f"validation {name} " in cli("status", tmp_path / stored).stdout
 
 
 def test_with_patience_the_headline_and_the_written_model_are_the_best(tmp_path):

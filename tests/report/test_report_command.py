@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from report_support import Poisoned, Troubled, page_of, patient_run, stopped_run
 
 from dppfl.report import charts as report_charts
-from dppfl.report.words import KINDS, REASONS
+from dppfl.report.script_data import KINDS, REASONS
 from dppfl.schemas.limits import NAME_PATTERN
 from dppfl.schemas.wire import decisions
 from dppfl.schemas.wire.primitives import OPERATOR

@@ -17,6 +17,7 @@ def command(run: str, out: str | None, as_json: bool) -> None:
     """
     from dppfl.audit.archive import write_archive
     from dppfl.cli.runs._open_run import new_file, open_run
+    from dppfl.report.words import megabytes
 
     with open_run(run) as folder:
         target = new_file(out or f"{Path(run).resolve().name}.dppfl.tar")
@@ -25,4 +26,4 @@ def command(run: str, out: str | None, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps({"archive": str(target), "files": files, "bytes": size}))
     else:
-        click.echo(f"Wrote {target}: {files:,} files, {size / 1e6:,.1f} MB.")
+        click.echo(f"Wrote {target}: {files:,} files, {megabytes(size)}.")

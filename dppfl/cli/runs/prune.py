@@ -29,6 +29,7 @@ def command(run: str, keep: int, keep_models: bool, dry_run: bool, as_json: bool
     from dppfl.audit.log_files import StoredVectors
     from dppfl.audit.pruning import plan_pruning
     from dppfl.cli.runs._open_run import open_run
+    from dppfl.report.words import megabytes
     from dppfl.runtime.workers import Workers
     from dppfl.schemas.errors import InputError
 
@@ -47,7 +48,7 @@ def command(run: str, keep: int, keep_models: bool, dry_run: bool, as_json: bool
     elif files:
         click.echo(
             f"The audit found nothing wrong. {'Would delete' if dry_run else 'Deleted'} {files:,}"
-            f" vectors ({size / 1e6:,.1f} MB) of the rounds up to {plan.through_round}."
+            f" vectors ({megabytes(size)}) of the rounds up to {plan.through_round}."
         )
     else:
         click.echo("The audit found nothing wrong. There is nothing old enough to prune.")

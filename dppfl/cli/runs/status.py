@@ -23,10 +23,10 @@ def command(run: str, as_json: bool) -> None:
 
     with open_run(run, [Topic.LEDGER]) as folder:
         status = read_status(folder)
-        if status and status.awaited_topic:
+        if status and (phase := status.awaited_phase):
             # A broker's other topics carry vectors, so only the one that matters is fetched.
-            up_to_date(Path(run), [status.awaited_topic])
-            status.find_awaited(folder)
+            up_to_date(Path(run), [phase.topic])
+            status.find_awaited(folder, phase)
     if as_json:
         unbegun = {"format": formats.STATUS, "ending": None, "stage": None, "rounds_committed": 0}
         click.echo(json.dumps(status.json() if status else unbegun))

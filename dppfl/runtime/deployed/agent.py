@@ -20,6 +20,8 @@ from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.model import Model
 from dppfl.protocol.secure_sum.vectors import read_whole
+from dppfl.report.summary import RoundSummary
+from dppfl.report.words import Measure
 from dppfl.runtime.agent_factory import make_agent
 from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.runtime.deployed.metrics import serving_metrics
@@ -28,7 +30,6 @@ from dppfl.runtime.founding import Start, require_moved
 from dppfl.runtime.reading import LedgerReader, remote_bus
 from dppfl.runtime.task.record import TaskRecord, settings_of
 from dppfl.schemas.errors import InputError, RunError
-from dppfl.schemas.scores import score_words
 from dppfl.schemas.settings.agent import AgentSettings
 from dppfl.schemas.task import Task
 from dppfl.schemas.wire.primitives import Role
@@ -188,16 +189,9 @@ class DeployedAgent:
             )
         elif record is not None and record.number > self._logged_round:
             self._logged_round = record.number
-            scores = score_words(state.charter.terms.score_name, record.score, record.test_score)
-            facts: dict[str, object] = {
-                "counted": len(record.counted),
-                "score": ", ".join(scores) or None,
-                "why": record.skip_reason,
-            }
-            if reason := record.dropped.get(self._signer.name):
-                facts["left_out"] = reason
-            known = {key: str(fact) for key, fact in facts.items() if fact is not None}
-            self._log.info(f"round {record.outcome}", round=record.number, **known)
+            summary = RoundSummary.of(record, state)
+            facts = summary.log_fields(Measure.of(state.charter), self._signer.name)
+            self._log.info(f"round {summary.outcome}", round=summary.round, **facts)
 
     async def _report_waits(self) -> None:
         while True:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from rich.console import Console
 from rich.live import Live
@@ -10,62 +11,62 @@ from rich.text import Text
 
 from dppfl.agents.base import Note
 from dppfl.protocol.contract.state import RoundRecord, State
-from dppfl.runtime.local.history import PastRound
-from dppfl.schemas.scores import score_words
+from dppfl.report.summary import RoundSummary
+from dppfl.report.words import Measure, plural, some_of
 from dppfl.schemas.wire.phases import STAGES, Stage
 
 _NAMES_SHOWN = 6
 
 
-def some_of(names: Iterable[str]) -> str:
-    listed = sorted(names, key=lambda name: (len(name), name))
-    more = len(listed) - _NAMES_SHOWN
-    return ", ".join(listed[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+class TimedRound(Protocol):
+    @property
+    def record(self) -> RoundRecord: ...
+
+    @property
+    def seconds(self) -> float: ...
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+def _some_names(names: Iterable[str]) -> str:
+    return some_of(sorted(names, key=lambda name: (len(name), name)), _NAMES_SHOWN)
 
 
 def _groups(groups: Iterable[tuple[str, ...]]) -> str:
     sizes = Counter(map(len, groups))
     nouns = ((3, "triple"), (2, "pair"))
-    return " + ".join(_counted(sizes[size], noun) for size, noun in nouns if sizes[size])
+    return " + ".join(plural(sizes[size], noun) for size, noun in nouns if sizes[size])
 
 
-def _headline(past: PastRound, state: State) -> Text:
-    record = past.record
-    parts = [f"{len(record.counted)} of {len(state.clients)} clients"]
-    if record.outcome != "committed":
-        parts = [(record.skip_reason or "by the operator").replace("_", " ")]
-    elif record.waves:
-        parts.append(_groups(record.waves[0]))
-    parts += score_words(state.charter.terms.score_name, record.score, record.test_score)
-    colour = "green" if record.outcome == "committed" else "yellow"
+def _headline(summary: RoundSummary, measure: Measure, seconds: float) -> Text:
+    parts = [f"{summary.turnout} clients"]
+    if not summary.committed:
+        parts = [summary.skip_reason.words if summary.skip_reason else "by the operator"]
+    elif summary.groups:
+        parts.append(_groups(summary.groups[0]))
+    parts += summary.scores(measure)
     return Text.assemble(
-        (f"Round {record.number} ", "bold"),
-        (record.outcome, colour),
-        f": {', '.join(parts)}, {past.seconds:.2f} s",
+        (f"Round {summary.round} ", "bold"),
+        (summary.outcome, "green" if summary.committed else "yellow"),
+        f": {', '.join(parts)}, {seconds:.2f} s",
     )
 
 
-def _details(record: RoundRecord) -> Iterable[tuple[str, str]]:
+def _details(summary: RoundSummary) -> Iterable[tuple[str, str]]:
     by_reason = defaultdict(list)
-    for name, reason in record.dropped.items():
+    for name, reason in summary.dropped.items():
         by_reason[reason.words].append(name)
     for words, names in sorted(by_reason.items()):
-        yield f"dropped, {words}: {some_of(names)}", "yellow"
-    for wave, groups in enumerate(record.waves[1:], 1):
+        yield f"dropped, {words}: {_some_names(names)}", "yellow"
+    for wave, groups in enumerate(summary.groups[1:], 1):
         names = [name for group in groups for name in group]
-        yield f"regrouping (wave {wave}): {some_of(names)} as {_groups(groups)}", "cyan"
-    if record.capped:
-        yield f"weight capped at half the total: {some_of(record.capped)}", "cyan"
-    if record.recovered_sums:
-        lost = some_of(record.lost_members) or "a member"
-        sums = _counted(record.recovered_sums, "mask sum")
+        yield f"regrouping (wave {wave}): {_some_names(names)} as {_groups(groups)}", "cyan"
+    if summary.capped:
+        yield f"weight capped at half the total: {_some_names(summary.capped)}", "cyan"
+    if summary.recovered_sums:
+        lost = _some_names(summary.lost_members) or "a member"
+        sums = plural(summary.recovered_sums, "mask sum")
         yield f"committee recovery: {lost} timed out; the next holder published {sums}", "magenta"
-    if record.unconfirmed_sums:
-        yield f"{_counted(record.unconfirmed_sums, 'mask sum')} with one signer only", "magenta"
+    if summary.unconfirmed_sums:
+        yield f"{plural(summary.unconfirmed_sums, 'mask sum')} with one signer only", "magenta"
 
 
 class Progress:
@@ -108,14 +109,15 @@ class Progress:
     def moved(self, state: State) -> None:
         self._state = state
 
-    def closed(self, past: PastRound, state: State) -> None:
+    def closed(self, past: TimedRound, state: State) -> None:
         self._details_shown = set(list(self._details_shown)[-100:])
         if self._shown:
-            self.say(_headline(past, state))
-            for line, style in _details(past.record):
+            summary = RoundSummary.of(past.record, state)
+            self.say(_headline(summary, Measure.of(state.charter), past.seconds))
+            for line, style in _details(summary):
                 self.say(f"    {line}", style)
             before = self._state.model_digest if self._state else None
-            if past.record.counted and past.record.model == before:
+            if summary.counted and past.record.model == before:
                 self.say("    no weight moved", "yellow")
 
     def noted(self, agent: str, note: Note) -> None:
@@ -132,7 +134,7 @@ class Progress:
             if state.round.wave and state.round.stage is Stage.UPLOAD:
                 phase += f", wave {state.round.wave}"
             done = f"{state.standing.committed} of {state.standing.rounds} committed"
-            awaited = some_of(self._awaited())
+            awaited = _some_names(self._awaited())
             line = f"Round {state.round.number} ({done}): {phase}"
             self._spinner.update(text=Text(line + (f"; awaiting {awaited}" if awaited else "")))
         return self._spinner
