@@ -97,7 +97,7 @@ class FolderAudit:
             verdict.unchecked.append(f"{ledger.name}: the disk has no room for a copy.")
         elif self.fabric is None:
             if self._is_own_folder and not _names_fabric(self.folder.settings):
-                verdict.lack(Finding("missing_file", "the file is missing", place=ledger.name))
+                verdict.lack_file(ledger.name)
             else:
                 verdict.unchecked.append(
                     "The ledger behind the committer's entries. If it is Fabric, give --fabric"
@@ -182,7 +182,7 @@ class FolderAudit:
                     f"{path.name} is the model of round {standing.result.round}{why}."
                 )
         elif self._is_own_folder and standing.committed:
-            verdict.lack(Finding("missing_file", "the file is missing", place=path.name))
+            verdict.lack_file(path.name)
         else:
             verdict.unchecked.append(f"A model file: the folder has no {path.name}.")
 

@@ -59,7 +59,7 @@ def read_log(
         path = topic_path(folder.log, topic)
         name = str(path.relative_to(folder.root))
         if not path.is_file():
-            verdict.lack(Finding("missing_file", "the file is missing", place=name))
+            verdict.lack_file(name)
             continue
         try:
             for record in read_records(path, topic):

@@ -5,15 +5,14 @@ import errno
 import shutil
 import tempfile
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dppfl.audit.folder import FolderAudit
 from dppfl.audit.log_files import StoredVectors, delete_files
 from dppfl.audit.prune_mark import mark_pruned, pruned_through
 from dppfl.audit.round_report import RoundReport
-from dppfl.audit.verdict import Verdict, printable
-from dppfl.protocol.secure_sum.vectors import ForEach, in_order
+from dppfl.audit.verdict import printable
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.wire.primitives import VectorRef
 from dppfl.storage.run_folder import RunFolder
@@ -24,7 +23,6 @@ class Pruning:
     """What a sound log can do without."""
 
     folder: RunFolder
-    verdict: Verdict
     through_round: int  # −1 if nothing is old enough.
     files: list[Path]
 
@@ -56,12 +54,11 @@ class Pruning:
         return True
 
 
-def plan_pruning(
-    folder: RunFolder, keep: int, *, keep_models: bool = False, each: ForEach = in_order
-) -> Pruning:
+def plan_pruning(audit: FolderAudit, keep: int, *, keep_models: bool) -> Pruning:
     """Audit the run, and list the vectors of all but its last `keep` committed rounds."""
     # Each committed round, with the vectors that must outlast it.
     latest: deque[tuple[int, list[VectorRef]]] = deque(maxlen=keep + 1)
+    folder = audit.folder
     vectors, kept = StoredVectors(folder.vectors), set()
 
     def note(report: RoundReport) -> None:
@@ -71,9 +68,7 @@ def plan_pruning(
             if keep_models:
                 kept.add(vectors.path(standing.model))
 
-    verdict = FolderAudit(
-        folder=folder, on_round=note, each=each, in_memory=not _has_scratch_room(folder)
-    ).run()
+    verdict = replace(audit, on_round=note, in_memory=not _has_scratch_room(folder)).run()
     if not verdict.is_whole_so_far:
         problem = verdict.failure or verdict.missing[-1]
         raise RunError(
@@ -81,7 +76,7 @@ def plan_pruning(
         )
     through, lasting = latest[0] if latest else (0, [])
     if through < max(1, pruned_through(folder)):
-        return Pruning(folder, verdict, -1, [])
+        return Pruning(folder, -1, [])
     kept.update(map(vectors.path, lasting))
     files = [
         path
@@ -91,7 +86,7 @@ def plan_pruning(
         for path in vectors.files(round)
         if path not in kept
     ]
-    return Pruning(folder, verdict, through, files)
+    return Pruning(folder, through, files)
 
 
 def _has_scratch_room(folder: RunFolder) -> bool:

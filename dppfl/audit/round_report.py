@@ -43,9 +43,7 @@ class RoundReport:
     gate: Gate | None = None  # With cohorts: the hold-out scores, one for each of `pools`.
     pools: tuple[Names, ...] = ()
     timeline: list[Moment] = field(default_factory=list)  # In order of time.
-    event_bytes: Counter[Topic] = field(default_factory=Counter)
-    vector_bytes: Counter[Topic] = field(default_factory=Counter)  # That authentic events bring.
-    bytes_by_sender: Counter[str] = field(default_factory=Counter)  # Events and vectors.
+    bytes_sent: Counter[Topic] = field(default_factory=Counter)  # Authentic events, with vectors.
     vectors: list[VectorRef] = field(default_factory=list)  # Those that its decisions name.
 
     @property

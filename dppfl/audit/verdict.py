@@ -66,10 +66,6 @@ class RoundSet:
             rounds.add(number)
         return rounds
 
-    @classmethod
-    def through(cls, last: int) -> "RoundSet":
-        return cls([[1, last]] if last else [])
-
     def numbers(self) -> list[int]:
         return [number for first, last in self.ranges for number in range(first, last + 1)]
 
@@ -146,7 +142,8 @@ class Verdict:
     @property
     def closed_rounds(self) -> RoundSet:
         """Those that the audit followed to their end."""
-        return RoundSet.through(self.chain.state.round.number - 1 if self.chain else 0)
+        last = self.chain.state.round.number - 1 if self.chain else 0
+        return RoundSet([[1, last]] if last else [])
 
     @property
     def ending(self) -> Ending | None:
@@ -169,6 +166,9 @@ class Verdict:
         self.missing_count += 1
         if len(self.missing) < MOST_LISTED_GAPS:
             self.missing.append(finding)
+
+    def lack_file(self, name: str) -> None:
+        self.lack(Finding("missing_file", "the file is missing", place=name))
 
     def withdraw(self, reason: str) -> list[Finding]:
         """Takes back the gaps of one kind."""

@@ -17,11 +17,10 @@ from dppfl.protocol.contract.state import State
 from dppfl.report import charts
 from dppfl.report.rounds import RunHistory, Spread
 from dppfl.report.script_data import KINDS, REASONS, script_data
-from dppfl.report.summary import RunSummary
+from dppfl.report.summary import RunSummary, all_clients
 from dppfl.report.verdict_text import model_role, refusals, where_it_stands, without_epsilon
 from dppfl.report.words import duration, plural, size, some_of, table_schema
 from dppfl.schemas.wire.phases import PHASES
-from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import DropReason
 from dppfl.schemas.wire.topics import Topic
 
@@ -83,9 +82,7 @@ class _RunView:
     def __init__(self, state: State, history: RunHistory, verdict: Verdict) -> None:
         self._verdict = verdict
         self.state, self.rows, self.totals = state, history.rows, history.clients
-        parties = state.roster.parties
-        self.names = [name for name, party in parties.items() if party.role is Role.CLIENT]
-        self.names.sort(key=lambda name: parties[name].index)
+        self.names = sorted(all_clients(state), key=lambda name: state.roster.parties[name].index)
         self.committed = [row for row in self.rows if row.committed]
         self.is_unmoved = bool(self.committed) and state.model_digest == history.initial_model
         self.detailed = self.rows[-min(MOST_ROUNDS_IN_DETAIL, MOST_CELLS // len(self.names)) :]

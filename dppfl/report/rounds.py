@@ -99,7 +99,7 @@ class RunHistory:
 
 
 def _row(report: RoundReport, record: RoundRecord) -> RoundRow:
-    state, sent = report.state, report.event_bytes + report.vector_bytes
+    state = report.state
     parties = state.roster.parties
 
     def in_order(names: Iterable[str]) -> Names:
@@ -123,7 +123,7 @@ def _row(report: RoundReport, record: RoundRecord) -> RoundRow:
         reputation=Spread.of([float(state.reputation(name)) for name in enrolled]),
         epsilon=Spread.of([epsilon for epsilon, _ in state.standing.privacy_spent.values()]),
         seconds=report.phase_seconds,
-        bytes={str(topic): sent[topic] for topic in LOGGED_TOPICS},
+        bytes={str(topic): report.bytes_sent[topic] for topic in LOGGED_TOPICS},
         model=record.model.hex(),
         model_check=report.model_check,
         missing_events=report.missing_events,

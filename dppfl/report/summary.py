@@ -8,7 +8,13 @@ from msgspec import Struct
 from dppfl.protocol.contract.state import Names, RoundRecord, State
 from dppfl.report.words import Measure
 from dppfl.schemas.scores import score_words
+from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import DropReason, Ending, SkipReason
+
+
+def all_clients(state: State) -> list[str]:
+    """Everyone who was ever enrolled as a client, the revoked too."""
+    return [name for name, party in state.roster.parties.items() if party.role is Role.CLIENT]
 
 
 class RoundSummary(Struct, frozen=True, kw_only=True):

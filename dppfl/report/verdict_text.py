@@ -7,9 +7,9 @@ from typing import Any
 from dppfl.audit.round_report import MODEL_CHECKS, RoundReport
 from dppfl.audit.verdict import Outcome, RoundSet, Verdict
 from dppfl.protocol.contract.state import State
+from dppfl.report.summary import all_clients
 from dppfl.report.words import plural
 from dppfl.schemas import formats
-from dppfl.schemas.wire.primitives import Role
 
 MOST_LINES_A_SECTION = 20
 
@@ -20,8 +20,7 @@ def refusals(reasons: Mapping[str, int]) -> str:
 
 def without_epsilon(state: State) -> str:
     """What must stand beside the highest ε, if it does not cover every client."""
-    clients = sum(party.role is Role.CLIENT for party in state.roster.parties.values())
-    without = clients - len(state.standing.privacy_spent)
+    without = len(all_clients(state)) - len(state.standing.privacy_spent)
     return f"{plural(without, 'client')} reported no ε" if without else ""
 
 

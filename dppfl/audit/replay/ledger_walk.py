@@ -48,6 +48,10 @@ def _about(decision: Event[Any], height: int, reason: str, detail: str) -> Findi
     return Finding(reason, detail, decision.round, kind_of(decision), decision.sender, place)
 
 
+def in_place_of_entry(junk: Finding, due: int) -> Finding:
+    return replace(junk, detail=f"it stands where ledger entry {due} is due, and is {junk.detail}")
+
+
 class LedgerWalk:
     """Anyone may write junk on the topic. Only what the committer signed can fail the walk."""
 
@@ -126,7 +130,6 @@ class LedgerWalk:
 
     def _gap(self, event: Event[Entry], due: int) -> Finding:
         if self.junk:
-            detail = f"it stands where ledger entry {due} is due, and is {self.junk.detail}"
-            return replace(self.junk, detail=detail)
+            return in_place_of_entry(self.junk, due)
         detail = f"it stands where entry {due} is due: an entry was dropped or moved"
         return _about(event, event.payload.height, Refusal.BROKEN_CHAIN, detail)

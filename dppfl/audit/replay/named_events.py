@@ -135,13 +135,10 @@ class Sweep:
         try:
             event = self._verifier.parse(stored.raw)
             require(event.payload.topic is stored.topic, Refusal.WRONG_TOPIC)
-            named = self.wanted.get(_key_of(event))
             # Others may wrap a client's announcement in a `Ready` of their own.
-            fits = named is None or (named.kind, named.sender) == (
-                type(event.payload),
-                event.sender,
-            )
-            require(fits, Refusal.BAD_STATEMENT)
+            if named := self.wanted.get(_key_of(event)):
+                fits = (named.kind, named.sender) == (type(event.payload), event.sender)
+                require(fits, Refusal.BAD_STATEMENT)
             self._verifier.authenticate(state, event, remember=False)
         except RefusedError as refusal:
             # A revocation later in the round takes nothing from what was recorded before it.
@@ -176,12 +173,8 @@ class Sweep:
 
 
 def _note(report: RoundReport, event: Event[Any], is_named: bool) -> None:
-    payload, size = event.payload, len(event.raw)
-    report.event_bytes[payload.topic] += size
-    if vector := events.vector_sent_with(payload):
-        report.vector_bytes[payload.topic] += vector.size
-        size += vector.size
-    report.bytes_by_sender[event.sender] += size
+    payload, vector = event.payload, events.vector_sent_with(event.payload)
+    report.bytes_sent[payload.topic] += len(event.raw) + (vector.size if vector else 0)
     if not (is_named and isinstance(payload, decisions.Decision)):  # Its entry is there already.
         heading = (event.sent_ms, event.sender, kind_of(event), event.wave)
         report.timeline.append(

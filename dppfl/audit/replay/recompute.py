@@ -1,6 +1,6 @@
 """Recomputes a round's sums and model from its vectors, with the committer's own arithmetic."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from dppfl.audit.replay.ledger_walk import Step
 from dppfl.audit.verdict import FailedAuditError, Finding
@@ -52,13 +52,11 @@ class Recomputer:
         self._vectors, self._each = vectors, each
         self._last: tuple[VectorRef, Model] | None = None
 
-    def read_through(self, refs: Iterable[VectorRef]) -> None:
-        for ref in refs:
+    def read_through(self, ref: VectorRef) -> None:
+        def read(index: int) -> None:
+            self._vectors.read(ref, index)
 
-            def read(index: int, ref: VectorRef = ref) -> None:
-                self._vectors.read(ref, index)
-
-            self._each(read, ref.chunks)
+        self._each(read, ref.chunks)
 
     def check_commit(self, step: Step, state: State, pools: Sequence[Pool]) -> None:
         commit: Commit = step.decision.payload

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from dppfl.audit.caveats import add_caveats
 from dppfl.audit.replay.event_index import LEDGER_SHELF, ORDER_SHELF, EventIndex, Records
-from dppfl.audit.replay.ledger_walk import LedgerWalk, Step, kind_of
+from dppfl.audit.replay.ledger_walk import LedgerWalk, Step, in_place_of_entry, kind_of
 from dppfl.audit.replay.misbehaviour import Detective
 from dppfl.audit.replay.named_events import Sweep, describe, named_by
 from dppfl.audit.replay.recompute import Recomputer, about_vector
@@ -119,8 +119,7 @@ class Replay:
         (self._orders if is_order else self._sweep).wanted.update(named_by(step, self._verifier))
         heading = (step.entry.sent_ms, decision.sender, kind_of(decision), decision.wave)
         report.timeline.append(Moment(*heading, "recorded", describe(decision.payload)))
-        report.event_bytes[Topic.LEDGER] += len(step.entry.raw)
-        report.bytes_by_sender[step.entry.sender] += len(step.entry.raw)
+        report.bytes_sent[Topic.LEDGER] += len(step.entry.raw)
         report.state, report.head = state, step.chain.head
         if before is None:
             self._vectors_named[state.standing.model] = height
@@ -193,7 +192,7 @@ class Replay:
                 if ref in summed:
                     continue
                 if self.vectors.has(ref):
-                    self._recomputer.read_through([ref])
+                    self._recomputer.read_through(ref)
                 elif ref.round > self.pruned_through:
                     self._lack_vector(ref, height)
 
@@ -269,8 +268,7 @@ class Replay:
         verdict = self.verdict
         longer = [witness for witness in self._witnesses if witness.height > chain.height]
         if longer and junk:
-            detail = f"it stands where ledger entry {chain.height} is due, and is {junk.detail}"
-            raise FailedAuditError(replace(junk, detail=detail))
+            raise FailedAuditError(in_place_of_entry(junk, chain.height))
         verdict.ledger_goes_on = bool(longer)
         if verdict.unfinished and not (verdict.lacks_named or self.seems_cut(chain.state)):
             verdict.is_going = True

@@ -4,9 +4,10 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dppfl.audit.archive import unpacked
-from dppfl.audit.log_files import LEDGER_FIRST, run_folder
+from dppfl.audit.log_files import LEDGER_FIRST, StoredVectors, run_folder
 from dppfl.audit.trust import Trust, read_checkpoint
 from dppfl.protocol.contract.chain import Chain
 from dppfl.runtime.deployed.agent_folder import AgentFolder, is_agent_folder
@@ -15,6 +16,9 @@ from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_EVENT_BYTES
 from dppfl.schemas.wire.topics import Topic
 from dppfl.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from dppfl.audit.folder import FolderAudit
 
 
 @contextlib.contextmanager
@@ -31,6 +35,19 @@ def open_run(run: str, topics: Sequence[Topic] = LEDGER_FIRST) -> Iterator[RunFo
         raise
     except OSError as error:
         raise InputError(str(error)) from None
+
+
+@contextlib.contextmanager
+def open_audit(run: str) -> Iterator["FolderAudit"]:
+    """An audit of RUN on every core, for the command to add its options to and run."""
+    from dppfl.audit.folder import FolderAudit  # Here, so that `dppfl status` starts sooner.
+    from dppfl.runtime.workers import Workers
+
+    with (
+        open_run(run) as folder,
+        contextlib.closing(Workers(StoredVectors(folder.vectors))) as workers,
+    ):
+        yield FolderAudit(folder=folder, each=workers.each)
 
 
 def _with_news(path: Path, topics: Sequence[Topic]) -> Path:

@@ -1,6 +1,7 @@
 """`dppfl audit`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,15 +41,9 @@ def command(
     RUN is a run's folder, an agent's folder or an archive from `dppfl export`.
     The exit status is 0 for pass, 1 for fail, 2 for bad input and 3 for incomplete.
     """
-    import contextlib
-
-    from dppfl.audit.folder import FolderAudit
-    from dppfl.audit.log_files import StoredVectors
-    from dppfl.audit.round_report import RoundReport
     from dppfl.audit.verdict import printable
-    from dppfl.cli.runs._open_run import new_file, open_run, read_trust
+    from dppfl.cli.runs._open_run import new_file, open_audit, read_trust
     from dppfl.report import verdict_text
-    from dppfl.runtime.workers import Workers
     from dppfl.schemas.settings.fabric_file import read_fabric_settings
 
     trust = read_trust(Path(run), federation, checkpoint)
@@ -63,7 +58,7 @@ def command(
     chosen: RoundReport | None = None
     result: RoundReport | None = None  # Of the round whose model the run gives.
 
-    def note(report: RoundReport) -> None:
+    def note(report: "RoundReport") -> None:
         nonlocal chosen, result
         history.note(report)
         if report.number == number:
@@ -71,17 +66,14 @@ def command(
         if report.number == report.state.standing.result.round:
             result = report
 
-    with open_run(run) as folder:
-        with contextlib.closing(Workers(StoredVectors(folder.vectors))) as workers:
-            verdict = FolderAudit(
-                folder=folder, trust=trust, on_round=note, each=workers.each, fabric=peer
-            ).run()
+    with open_audit(run) as audit:
+        verdict = replace(audit, trust=trust, on_round=note, fabric=peer).run()
         if not verdict.failure:
             _require_known(verdict, client, number if chosen is None else None)
         if checkpoint_path:
             _save_checkpoint(verdict, checkpoint_path)
         if model_path:
-            _write_model(folder, verdict, chosen or result, model_path)
+            _write_model(audit.folder, verdict, chosen or result, model_path)
 
     if as_json:
         told = verdict_text.verdict_json(verdict)
@@ -103,10 +95,12 @@ def command(
 
 
 def _require_known(verdict: "Verdict", client: str | None, absent_round: int | None) -> None:
+    from dppfl.report.summary import all_clients
+
     if verdict.chain is None:
         return
     state = verdict.chain.state
-    clients = [name for name, party in state.roster.parties.items() if party.role == "client"]
+    clients = all_clients(state)
     if client is not None and client not in clients:
         raise InputError(
             f"--client: {client!r} is not enrolled in this log; one who is: {clients[0]}"

@@ -24,20 +24,15 @@ def command(run: str, keep: int, keep_models: bool, dry_run: bool, as_json: bool
     Those rounds can never be recomputed again: `dppfl export` first keeps a whole copy.
     RUN is a run's folder or an agent's folder, and may still be going.
     """
-    import contextlib
-
-    from dppfl.audit.log_files import StoredVectors
     from dppfl.audit.pruning import plan_pruning
-    from dppfl.cli.runs._open_run import open_run
+    from dppfl.cli.runs._open_run import open_audit
     from dppfl.report.words import megabytes
-    from dppfl.runtime.workers import Workers
     from dppfl.schemas.errors import InputError
 
     if Path(run).is_file():
         raise InputError(f"{run} is a file; prune a run's folder, and then export it again")
-    with open_run(run) as folder:
-        with contextlib.closing(Workers(StoredVectors(folder.vectors))) as workers:
-            plan = plan_pruning(folder, keep, keep_models=keep_models, each=workers.each)
+    with open_audit(run) as audit:
+        plan = plan_pruning(audit, keep, keep_models=keep_models)
         files, size = len(plan.files), plan.size
         if not dry_run:
             plan.carry_out()

@@ -1,5 +1,6 @@
 """`dppfl report`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -45,35 +46,24 @@ def command(
     RUN, or into a folder beside an archive. With --csv or --json, only --out writes any.
     The exit status is 1 if the audit fails; the report is still written, and says why.
     """
-    import contextlib
-
-    from dppfl.audit.folder import FolderAudit
-    from dppfl.audit.log_files import StoredVectors
     from dppfl.audit.verdict import printable
-    from dppfl.cli.runs._open_run import open_run, read_trust
+    from dppfl.cli.runs._open_run import open_audit, read_trust
     from dppfl.report.page import as_page
     from dppfl.report.rounds import RunHistory
     from dppfl.report.table import as_csv, as_json
     from dppfl.report.verdict_text import opening_lines
-    from dppfl.runtime.workers import Workers
 
     if print_csv and print_json:
         raise InputError("give --csv or --json, not both")
     source, history = Path(run), RunHistory()
-    with open_run(run) as folder:
+    with open_audit(run) as audit:
         if out is None and not (print_csv or print_json):
             out = source
             if source.is_file():
                 out = source.with_name(f"{source.name.replace('.', '-')}-report")
         targets = _targets(out) if out else []
-        with contextlib.closing(Workers(StoredVectors(folder.vectors))) as workers:
-            verdict = FolderAudit(
-                folder=folder,
-                trust=read_trust(source, federation, checkpoint),
-                on_round=history.add,
-                each=workers.each,
-                recompute=recompute,
-            ).run()
+        trust = read_trust(source, federation, checkpoint)
+        verdict = replace(audit, trust=trust, on_round=history.add, recompute=recompute).run()
 
     formats = {
         ".html": lambda: as_page(printable(source.resolve().name), history, verdict),
