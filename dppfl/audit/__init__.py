@@ -1,1 +1,1 @@
-"""Replay of a run's log, the verdict on it, and its report."""
+"""Replay of a run's log, and the verdict on it."""

@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from dppfl.audit.ledgers import settled_copy
 from dppfl.audit.log_files import (
     EARLIER_MODEL_NAME,
     LEDGER_FIRST,
@@ -26,6 +25,7 @@ from dppfl.audit.log_files import (
     require_room,
 )
 from dppfl.audit.prune_mark import mark_path
+from dppfl.audit.source_ledgers import settled_copy
 from dppfl.bus.disk import topic_path
 from dppfl.schemas import formats, limits
 from dppfl.schemas.errors import InputError

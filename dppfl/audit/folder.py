@@ -9,13 +9,13 @@ from pathlib import Path
 
 import psutil
 
-from dppfl.audit.ledgers import FabricWitness, SqliteWitness, settled_copy
+from dppfl.audit.audited_round import AuditedRound
 from dppfl.audit.log_files import StoredVectors, matches_its_name, read_log
 from dppfl.audit.model_files import model_file_problem
 from dppfl.audit.prune_mark import pruned_through
-from dppfl.audit.replay.rounds import OnRound, Replay
-from dppfl.audit.round_report import RoundReport
-from dppfl.audit.trust import Trust, Witness
+from dppfl.audit.replay.rounds import OnRound, Replay, SourceLedger
+from dppfl.audit.source_ledgers import FabricSource, SqliteSource, settled_copy
+from dppfl.audit.trust import Trust
 from dppfl.audit.verdict import FailedAuditError, Finding, RoundSet, Verdict
 from dppfl.bus.disk import topic_path
 from dppfl.chaincode_adapter.fabric.extra import require_fabric_extra
@@ -48,7 +48,7 @@ class FolderAudit:
     def run(self) -> Verdict:
         self._verdict = verdict = Verdict()
         self._vectors = StoredVectors(self.folder.vectors)
-        self._witnesses: list[Witness] = []
+        self._sources: list[SourceLedger] = []
         # Only a run in one process keeps its settings, ledger and model beside the log.
         self._is_own_folder = self.folder.settings.is_file()
         try:
@@ -60,7 +60,7 @@ class FolderAudit:
                     on_round=self._round_closed,
                     each=self.each,
                     pruned_through=pruned_through(self.folder),
-                    summon=self._summon,
+                    open_sources=self._open_sources,
                     seems_cut=self._seems_cut,
                     in_memory=self.in_memory,
                     verdict=verdict,
@@ -84,7 +84,7 @@ class FolderAudit:
             return False  # After an order for more rounds, an agent that is down keeps its model.
         return self.folder.model.is_file() and self._ledger_topic_bytes() == self._ledger_bytes
 
-    def _summon(self, state: State) -> list[Witness]:
+    def _open_sources(self, state: State) -> list[SourceLedger]:
         _require_memory_for(state)
         ledger, verdict = self.folder.ledger, self._verdict
         if self.fabric:
@@ -92,7 +92,7 @@ class FolderAudit:
         if ledger.is_file() and not self.in_memory:
             copy = self._cleanup.enter_context(settled_copy(ledger))
             database = self._cleanup.enter_context(contextlib.closing(sqlite3.connect(copy)))
-            self._witnesses.append(SqliteWitness(database, ledger.name))
+            self._sources.append(SqliteSource(database, ledger.name))
         elif self.in_memory:
             verdict.unchecked.append(f"{ledger.name}: the disk has no room for a copy.")
         elif self.fabric is None:
@@ -103,7 +103,7 @@ class FolderAudit:
                     "The ledger behind the committer's entries. If it is Fabric, give --fabric"
                     " to check its blocks."
                 )
-        return self._witnesses
+        return self._sources
 
     def _ask_fabric(self, settings: FabricSettings, federation: bytes) -> None:
         require_fabric_extra()
@@ -117,7 +117,7 @@ class FolderAudit:
         except RefusedError as refusal:
             finding = Finding(refusal.reason, refusal.detail, place="Fabric's blocks")
             raise FailedAuditError(finding) from None
-        self._witnesses.append(FabricWitness(history))
+        self._sources.append(FabricSource(history))
         ways: defaultdict[str, RoundSet] = defaultdict(RoundSet)
         for number, aggregated in sorted(history.rounds.items()):
             ways[aggregated.words].add(number)
@@ -127,45 +127,45 @@ class FolderAudit:
         ]
         self._verdict.trusted.append("Your Fabric peer checked the endorsers and the orderer.")
 
-    def _round_closed(self, report: RoundReport) -> None:
-        if report.number == 0:
-            self._check_genesis_file(report)
+    def _round_closed(self, audited: AuditedRound) -> None:
+        if audited.number == 0:
+            self._check_genesis_file(audited)
         if self.recompute:
-            self._check_spare_vectors(report)
-            self._vectors.forget_before(report.number)
-        earlier = self.folder.model.with_stem(f"model-round-{report.number}")
-        if report.record and earlier.is_file():
-            if problem := model_file_problem(earlier, report.state, report.state.standing.model):
+            self._check_unused_vectors(audited)
+            self._vectors.forget_before(audited.number)
+        earlier = self.folder.model.with_stem(f"model-round-{audited.number}")
+        if audited.record and earlier.is_file():
+            if problem := model_file_problem(earlier, audited.state, audited.state.standing.model):
                 raise FailedAuditError(Finding(Refusal.WRONG_MODEL, problem, place=earlier.name))
             self._verdict.checked.append(f"{earlier.name} is that round's model.")
         if self.on_round:
-            self.on_round(report)
+            self.on_round(audited)
 
-    def _check_genesis_file(self, report: RoundReport) -> None:
+    def _check_genesis_file(self, audited: AuditedRound) -> None:
         """The audit needs none, but agents would take a changed one for the real thing."""
         if not (path := self.folder.genesis).is_file():
             return
         with path.open("rb") as file:
             genesis = file.read(limits.MAX_EVENT_BYTES + 1)
-        if link(NO_HEAD, 0, genesis) != report.head:
+        if link(NO_HEAD, 0, genesis) != audited.head:
             detail = "the file differs from the ledger's first decision"
             raise FailedAuditError(Finding("replaced_event", detail, place=path.name))
 
-    def _check_spare_vectors(self, report: RoundReport) -> None:
+    def _check_unused_vectors(self, audited: AuditedRound) -> None:
         """No model rests on these. Their names give their digests, so damage still shows."""
-        named = {self._vectors.path(ref) for ref in report.vectors}
-        state = report.state
+        named = {self._vectors.path(ref) for ref in audited.vectors}
+        state, number = audited.state, audited.number
         largest = max(state.vector_bytes, state.layout.model_bytes, moments_bytes(state))
-        for path in self._vectors.files(report.number):
+        for path in self._vectors.files(number):
             if path in named:
                 continue
-            self._verdict.spare_vectors += 1
-            record, owner = report.record, path.stem
+            self._verdict.unused_vectors += 1
+            record, owner = audited.record, path.stem
             is_judged = record is not None and record.dropped.get(owner) != DropReason.BAD_UPLOAD
             if is_judged and not matches_its_name(path, largest):
                 place = str(path.relative_to(self.folder.root))
                 detail = "the file does not match the digest in its name"
-                finding = Finding(Refusal.BAD_VECTOR, detail, report.number, "vector", owner, place)
+                finding = Finding(Refusal.BAD_VECTOR, detail, number, "vector", owner, place)
                 raise FailedAuditError(finding)
 
     def _check_model_file(self, chain: Chain) -> None:

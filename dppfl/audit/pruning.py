@@ -8,10 +8,10 @@ from collections import deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dppfl.audit.audited_round import AuditedRound
 from dppfl.audit.folder import FolderAudit
 from dppfl.audit.log_files import StoredVectors, delete_files
 from dppfl.audit.prune_mark import mark_pruned, pruned_through
-from dppfl.audit.round_report import RoundReport
 from dppfl.audit.verdict import printable
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.wire.primitives import VectorRef
@@ -61,10 +61,10 @@ def plan_pruning(audit: FolderAudit, keep: int, *, keep_models: bool) -> Pruning
     folder = audit.folder
     vectors, kept = StoredVectors(folder.vectors), set()
 
-    def note(report: RoundReport) -> None:
-        standing = report.state.standing
-        if report.model_check or not report.number:
-            latest.append((report.number, list(standing.kept)))
+    def note(audited: AuditedRound) -> None:
+        standing = audited.state.standing
+        if audited.model_check or not audited.number:
+            latest.append((audited.number, list(standing.kept)))
             if keep_models:
                 kept.add(vectors.path(standing.model))
 

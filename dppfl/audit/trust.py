@@ -1,7 +1,6 @@
 """What the auditor knows from elsewhere than the log."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 from dppfl.audit.replay.ledger_walk import Step
 from dppfl.audit.verdict import FailedAuditError, Finding
@@ -11,19 +10,6 @@ from dppfl.schemas.errors import InputError
 from dppfl.schemas.wire.envelope import Event, parse
 from dppfl.schemas.wire.events import Entry
 from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
-
-
-class Witness(Protocol):
-    """A second copy of the ledger, which the log must agree with."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def height(self) -> int: ...
-
-    def objection(self, step: Step) -> str | None:
-        """How its own record of this decision differs."""
 
 
 @dataclass(frozen=True)

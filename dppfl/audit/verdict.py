@@ -124,9 +124,9 @@ class Verdict:
     abandoned: RoundSet = field(default_factory=RoundSet)
     unconfirmed_sums: list[Finding] = field(default_factory=list)
     misbehaviour: dict[str, dict[str, RoundSet]] = field(default_factory=dict)  # By party, fault.
-    gated_out: dict[str, RoundSet] = field(default_factory=dict)  # Clients of rejected cohorts.
+    cohort_rejected: dict[str, RoundSet] = field(default_factory=dict)  # By client.
     events: Tally = field(default_factory=Tally)
-    spare_vectors: int = 0  # Stored, and named by no decision.
+    unused_vectors: int = 0  # Stored, and named by no decision.
 
     checked: list[str] = field(default_factory=list)  # Beyond the replay itself.
     trusted: list[str] = field(default_factory=list)

@@ -1,1 +1,1 @@
-"""What people read of a run: its status, its verdict, its page and its tables."""
+"""What people read of a run: its progress, its status, its verdict, its page and its tables."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from dppfl.audit.round_report import MODEL_CHECKS
+from dppfl.audit.audited_round import MODEL_CHECKS
 from dppfl.audit.verdict import RoundSet, Verdict
 from dppfl.protocol.contract.state import State
 from dppfl.report import charts

@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from dppfl.audit.round_report import ModelCheck, RoundReport
+from dppfl.audit.audited_round import AuditedRound, ModelCheck
 from dppfl.audit.verdict import RoundSet
 from dppfl.protocol.contract.state import Names, RoundRecord
 from dppfl.report.summary import RoundSummary
@@ -80,26 +80,26 @@ class RunHistory:
         self.last_decision: datetime | None = None
         self.initial_model: bytes | None = None
 
-    def add(self, report: RoundReport) -> None:
-        if decided := [each.sent_ms for each in report.timeline if each.standing == "recorded"]:
+    def add(self, audited: AuditedRound) -> None:
+        if decided := [each.sent_ms for each in audited.timeline if each.standing == "recorded"]:
             self.last_decision = _time(max(decided))
-        if report.number == 0:
-            self.initial_model = report.state.model_digest
-        if (record := report.record) is None:
+        if audited.number == 0:
+            self.initial_model = audited.state.model_digest
+        if (record := audited.record) is None:
             return
-        self.rows.append(row := _row(report, record))
+        self.rows.append(row := _row(audited, record))
         for name in row.enrolled:
             self.clients[name].rounds += 1
         for name in record.counted:
             self.clients[name].counted += 1
         for name, reason in record.dropped.items():
             self.clients[name].dropped[reason].add(record.number)
-        for name, entrant in report.round.entrants.items():
+        for name, entrant in audited.round.entrants.items():
             self.clients[name].reported_score = entrant.accuracy
 
 
-def _row(report: RoundReport, record: RoundRecord) -> RoundRow:
-    state = report.state
+def _row(audited: AuditedRound, record: RoundRecord) -> RoundRow:
+    state = audited.state
     parties = state.roster.parties
 
     def in_order(names: Iterable[str]) -> Names:
@@ -107,7 +107,7 @@ def _row(report: RoundReport, record: RoundRecord) -> RoundRow:
 
     summary = RoundSummary.of(record, state)
     # A round that did not commit has no record of an entrant who was revoked during it.
-    enrolled = {*summary.enrolled, *report.round.entrants}
+    enrolled = {*summary.enrolled, *audited.round.entrants}
     summary = structs.replace(
         summary,
         enrolled=in_order(enrolled),
@@ -117,16 +117,16 @@ def _row(report: RoundReport, record: RoundRecord) -> RoundRow:
     )
     return RoundRow(
         **structs.asdict(summary),
-        began=_time(report.began_ms),
-        holdout_score=report.gate.baseline if report.gate else None,
-        cohorts=_cohort_verdicts(report, record),
+        began=_time(audited.began_ms),
+        holdout_score=audited.gate.baseline if audited.gate else None,
+        cohorts=_cohort_verdicts(audited, record),
         reputation=Spread.of([float(state.reputation(name)) for name in enrolled]),
         epsilon=Spread.of([epsilon for epsilon, _ in state.standing.privacy_spent.values()]),
-        seconds=report.phase_seconds,
-        bytes={str(topic): report.bytes_sent[topic] for topic in LOGGED_TOPICS},
+        seconds=audited.phase_seconds,
+        bytes={str(topic): audited.bytes_sent[topic] for topic in LOGGED_TOPICS},
         model=record.model.hex(),
-        model_check=report.model_check,
-        missing_events=report.missing_events,
+        model_check=audited.model_check,
+        missing_events=audited.missing_events,
     )
 
 
@@ -139,12 +139,12 @@ def _shared(names: Iterable[str]) -> Names:
     return tuple(map(sys.intern, names))
 
 
-def _cohort_verdicts(report: RoundReport, record: RoundRecord) -> list[CohortVerdict]:
-    if report.gate is None:
+def _cohort_verdicts(audited: AuditedRound, record: RoundRecord) -> list[CohortVerdict]:
+    if (gate := audited.gate) is None:
         return []
-    numbers = {cohort: number for number, cohort in enumerate(report.state.roster.cohorts, 1)}
+    numbers = {cohort: number for number, cohort in enumerate(audited.state.roster.cohorts, 1)}
     counted = set(record.counted)
     return [
         CohortVerdict(numbers[pool], "accepted" if pool[0] in counted else "rejected", *scores)
-        for pool, *scores in zip(report.pools, report.gate.alone, report.gate.joined, strict=True)
+        for pool, *scores in zip(audited.pools, gate.alone, gate.joined, strict=True)
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dppfl.audit.round_report import MODEL_CHECKS
+from dppfl.audit.audited_round import MODEL_CHECKS
 from dppfl.report.rounds import RoundRow
 from dppfl.report.words import Measure, duration, plural, size, some_of
 from dppfl.schemas.wire.reasons import DropReason

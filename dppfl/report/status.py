@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dppfl.audit.log_files import read_log
-from dppfl.audit.replay.event_index import Stored
+from dppfl.audit.replay.event_index import LogRecord
 from dppfl.audit.replay.ledger_walk import LedgerWalk, Step
 from dppfl.audit.replay.rounds import standing_words
 from dppfl.audit.verdict import FailedAuditError, RoundSet, Verdict, printable
@@ -159,7 +159,7 @@ def read_status(folder: RunFolder) -> Status | None:
     records = enumerate(read_log(folder, verdict, [Topic.LEDGER]), 1)
     try:
         walk = LedgerWalk(verdict.events, _OuterSignatureOnly())
-        for step in walk.steps(Stored(topic, number, raw) for number, (topic, raw) in records):
+        for step in walk.steps(LogRecord(topic, number, raw) for number, (topic, raw) in records):
             status = status or Status(step.chain.state)
             status.follow(step)
     except FailedAuditError as error:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from dppfl.audit.round_report import MODEL_CHECKS, RoundReport
+from dppfl.audit.audited_round import MODEL_CHECKS, AuditedRound
 from dppfl.audit.verdict import Outcome, RoundSet, Verdict
 from dppfl.protocol.contract.state import State
 from dppfl.report.summary import all_clients
@@ -104,7 +104,7 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
         yield (
             f"Events      {tally.named:,} named by the ledger, {tally.unnamed:,} others,"
             f" {tally.duplicates:,} repeated, {tally.refused_count:,} refused;"
-            f" {plural(verdict.spare_vectors, 'unused vector')}{scope}"
+            f" {plural(verdict.unused_vectors, 'unused vector')}{scope}"
         )
     unlisted = verdict.missing_count - len(verdict.missing)
     yield from _section("Missing", map(str, verdict.missing), unlisted)
@@ -120,8 +120,8 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
         "Refused events, by the sender that they claim",
         (f"{sender}: {refusals(reasons)}" for sender, reasons in verdict.events.refused.items()),
     )
-    gated_out = (f"{name}: {rounds}" for name, rounds in verdict.gated_out.items())
-    yield from _section("Clients whose cohort's sum scored too badly to count", gated_out)
+    cohort_rejected = (f"{name}: {rounds}" for name, rounds in verdict.cohort_rejected.items())
+    yield from _section("Clients whose cohort's sum scored too badly to count", cohort_rejected)
     abandoned = [f"{verdict.abandoned}, by the operator"] * bool(verdict.abandoned)
     yield from _section("Abandoned seals", abandoned)
     yield from _section("Unconfirmed mask sums", map(str, verdict.unconfirmed_sums))
@@ -169,46 +169,48 @@ def verdict_json(verdict: Verdict) -> dict[str, Any]:
             party: {fault: rounds.numbers() for fault, rounds in faults.items()}
             for party, faults in verdict.misbehaviour.items()
         },
-        "cohort_rejected": {name: rounds.numbers() for name, rounds in verdict.gated_out.items()},
+        "cohort_rejected": {
+            name: rounds.numbers() for name, rounds in verdict.cohort_rejected.items()
+        },
         "events": vars(verdict.events),
-        "unused_vectors": verdict.spare_vectors,
+        "unused_vectors": verdict.unused_vectors,
         "checked": verdict.checked,
         "trusted": verdict.trusted,
         "unchecked": verdict.unchecked,
     }
 
 
-def round_json(report: RoundReport) -> dict[str, Any]:
-    record = report.record
+def round_json(audited: AuditedRound) -> dict[str, Any]:
+    record = audited.record
     return {
-        "number": report.number,
-        "outcome": record.outcome if record else "open" if report.number else "genesis",
-        "model_check": report.model_check,
-        "missing_events": report.missing_events,
+        "number": audited.number,
+        "outcome": record.outcome if record else "open" if audited.number else "genesis",
+        "model_check": audited.model_check,
+        "missing_events": audited.missing_events,
         "counted": record.counted if record else (),
-        "left_out": (record or report.round).dropped,
-        "groups_by_wave": (record or report.round).waves,
-        "phase_seconds": report.phase_seconds,
-        "timeline": [moment._asdict() for moment in report.timeline],
+        "left_out": (record or audited.round).dropped,
+        "groups_by_wave": (record or audited.round).waves,
+        "phase_seconds": audited.phase_seconds,
+        "timeline": [timed._asdict() for timed in audited.timeline],
     }
 
 
-def round_lines(report: RoundReport) -> Iterator[str]:
-    told = round_json(report)
-    yield f"Round {report.number}: {told['outcome']}"
-    if report.model_check:
-        yield f"  Its model was {MODEL_CHECKS[report.model_check]}."
-    if report.missing_events:
-        yield f"  The timeline and phases lack {plural(report.missing_events, 'missing event')}."
-    width = max((len(moment.sender) for moment in report.timeline), default=0)
-    for sent_ms, sender, kind, wave, standing, detail in report.timeline:
+def round_lines(audited: AuditedRound) -> Iterator[str]:
+    told = round_json(audited)
+    yield f"Round {audited.number}: {told['outcome']}"
+    if audited.model_check:
+        yield f"  Its model was {MODEL_CHECKS[audited.model_check]}."
+    if audited.missing_events:
+        yield f"  The timeline and phases lack {plural(audited.missing_events, 'missing event')}."
+    width = max((len(timed.sender) for timed in audited.timeline), default=0)
+    for sent_ms, sender, kind, wave, standing, detail in audited.timeline:
         mark = {"recorded": "*", "named": " ", "unnamed": "-"}[standing]
         # The first model is sent before its sender has read a clock.
-        time = f"{(sent_ms - report.began_ms) / 1e3:+9.3f} s" if sent_ms else " " * 11
+        time = f"{(sent_ms - audited.began_ms) / 1e3:+9.3f} s" if sent_ms else " " * 11
         event = f"{kind}, wave {wave}" if wave else kind
         yield f"  {time} {mark} {sender:{width}}  {event:18}  {detail}".rstrip()
     yield "  (* a decision on the ledger; - an event that no decision names; senders' own clocks)"
-    if seconds := report.phase_seconds:
+    if seconds := audited.phase_seconds:
         yield "  Phases: " + ", ".join(f"{phase} {s:.3f} s" for phase, s in seconds.items())
     if told["counted"]:
         yield f"  Counted: {', '.join(told['counted'])}"
@@ -224,10 +226,10 @@ class ClientHistory:
         self.counted = RoundSet()
         self.not_counted: dict[str, RoundSet] = {}
 
-    def note(self, report: RoundReport) -> None:
-        if (record := report.record) is None:
+    def note(self, audited: AuditedRound) -> None:
+        if (record := audited.record) is None:
             return
-        party = report.state.roster.parties.get(self.name)
+        party = audited.state.roster.parties.get(self.name)
         if self.name in record.counted:
             self.counted.add(record.number)
             return

@@ -109,7 +109,7 @@ def test_a_rejected_cohort_is_left_out_of_the_recomputed_model(tmp_path):
 
     verdict = Run.make(tmp_path / "run", Poisoned(), clients=8, rounds=1, cohort_size=4).audit()
     assert verdict.outcome == "pass"
-    assert len(verdict.gated_out) == 4 and "client-0" in verdict.gated_out
+    assert len(verdict.cohort_rejected) == 4 and "client-0" in verdict.cohort_rejected
     assert any("hold-out" in line for line in verdict.unchecked)
 
 

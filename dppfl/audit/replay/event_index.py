@@ -11,12 +11,12 @@ from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.schemas.wire.topics import Topic
 
 Records = Iterable[tuple[Topic, bytes]]
-NOBODY = "(unreadable)"
-LEDGER_SHELF, ORDER_SHELF = -2, -1  # Entries and orders belong to no round.
-_SHELVES = {Topic.LEDGER: LEDGER_SHELF, Topic.OPERATOR: ORDER_SHELF}
+UNREADABLE_SENDER = "(unreadable)"
+ENTRIES, ORDERS = -2, -1  # In place of a round, since they belong to none.
+_NO_ROUND = {Topic.LEDGER: ENTRIES, Topic.OPERATOR: ORDERS}
 
 
-class Stored(NamedTuple):
+class LogRecord(NamedTuple):
     topic: Topic
     number: int  # Among the topic's records, from 1.
     raw: bytes
@@ -34,8 +34,8 @@ class EventIndex:
         self._database.executescript(
             """
             PRAGMA journal_mode = OFF;
-            CREATE TABLE records (shelf INTEGER, topic TEXT, number INTEGER, raw BLOB);
-            CREATE INDEX by_shelf ON records (shelf);
+            CREATE TABLE records (round INTEGER, topic TEXT, number INTEGER, raw BLOB);
+            CREATE INDEX by_round ON records (round);
             """
         )
         # For each topic: the last round claimed, and the numbers of its last bad record and of
@@ -52,28 +52,28 @@ class EventIndex:
         self._database.executemany(insert, self._rows(records, tally))
 
     def _rows(self, records: Records, tally: Tally) -> Iterator[tuple[int, str, int, bytes]]:
-        counts: Counter[Topic] = Counter()
+        numbers: Counter[Topic] = Counter()
         for topic, raw in records:
             if topic is Topic.HEARTBEAT:
                 continue
-            counts[topic] += 1
+            numbers[topic] += 1
             try:
-                shelf = _SHELVES[topic] if topic in _SHELVES else parse(raw).round
+                round = _NO_ROUND[topic] if topic in _NO_ROUND else parse(raw).round
             except RefusedError as refusal:
-                tally.refuse(NOBODY, refusal.reason)
-                self.last_refused[topic] = counts[topic]
+                tally.refuse(UNREADABLE_SENDER, refusal.reason)
+                self.last_refused[topic] = numbers[topic]
             else:
-                self.last_round[topic] = max(self.last_round[topic], shelf)
-                yield shelf, topic.value, counts[topic], raw
+                self.last_round[topic] = max(self.last_round[topic], round)
+                yield round, topic.value, numbers[topic], raw
 
-    def shelf(self, number: int) -> Iterator[Stored]:
+    def of_round(self, number: int) -> Iterator[LogRecord]:
         """The records that claim one round, in each topic's own order."""
-        return self._select("shelf = ? ORDER BY rowid", number)
+        return self._select("round = ? ORDER BY rowid", number)
 
-    def after(self, round: int) -> Iterator[Stored]:
-        return self._select("shelf > ?", round)
+    def after(self, round: int) -> Iterator[LogRecord]:
+        return self._select("round > ?", round)
 
-    def _select(self, condition: str, shelf: int) -> Iterator[Stored]:
+    def _select(self, condition: str, round: int) -> Iterator[LogRecord]:
         query = f"SELECT topic, number, raw FROM records WHERE {condition}"
-        for topic, number, raw in self._database.execute(query, [shelf]):
-            yield Stored(Topic(topic), number, raw)
+        for topic, number, raw in self._database.execute(query, [round]):
+            yield LogRecord(Topic(topic), number, raw)

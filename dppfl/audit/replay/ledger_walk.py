@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dppfl.audit.replay.event_index import NOBODY, Stored
+from dppfl.audit.replay.event_index import UNREADABLE_SENDER, LogRecord
 from dppfl.audit.verdict import FailedAuditError, Finding, Tally
 from dppfl.protocol.contract.chain import NO_HEAD, Chain, link
 from dppfl.protocol.contract.state import State
@@ -13,7 +13,7 @@ from dppfl.schemas.wire.envelope import Event, parse
 from dppfl.schemas.wire.events import Entry
 from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
 
-STRANGERS = "(not enrolled)"
+UNENROLLED_SENDER = "(not enrolled)"
 _HEAD_BYTES = 16
 
 
@@ -24,8 +24,8 @@ def kind_of(event: Event[Any]) -> str:
 def claimed_sender(event: Event[Any] | None, state: State | None) -> str:
     """Strangers share one name, since they can make up any number."""
     if event is None:
-        return NOBODY
-    return event.sender if state and event.sender in state.roster.parties else STRANGERS
+        return UNREADABLE_SENDER
+    return event.sender if state and event.sender in state.roster.parties else UNENROLLED_SENDER
 
 
 def refusal_words(refusal: RefusedError) -> str:
@@ -61,7 +61,7 @@ class LedgerWalk:
         self._tally, self._verifier, self._federation = tally, verifier, federation
         self._heads = bytearray()  # A short digest for each entry, to tell a repeat from a fork.
 
-    def steps(self, records: Iterable[Stored]) -> Iterator[Step]:
+    def steps(self, records: Iterable[LogRecord]) -> Iterator[Step]:
         for stored in records:
             event = None
             try:
@@ -84,7 +84,7 @@ class LedgerWalk:
             detail = f"the log has no sound genesis, and this record is {self.junk.detail}"
             raise FailedAuditError(replace(self.junk, detail=detail))
 
-    def _refuse(self, stored: Stored, event: Event[Any] | None, refusal: RefusedError) -> None:
+    def _refuse(self, stored: LogRecord, event: Event[Any] | None, refusal: RefusedError) -> None:
         state = self.chain.state if self.chain else None
         self._tally.refuse(claimed_sender(event, state), refusal.reason)
         self.junk = self.junk or Finding(

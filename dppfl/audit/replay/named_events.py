@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dppfl.audit.replay.event_index import EventIndex, Stored
+from dppfl.audit.audited_round import AuditedRound, TimedEvent
+from dppfl.audit.replay.event_index import EventIndex, LogRecord
 from dppfl.audit.replay.ledger_walk import Step, claimed_sender, kind_of
-from dppfl.audit.replay.misbehaviour import Detective
-from dppfl.audit.round_report import Moment, RoundReport
+from dppfl.audit.replay.misbehaviour import MisbehaviourFinder
 from dppfl.audit.verdict import FailedAuditError, Finding, Tally
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
@@ -22,7 +22,7 @@ Key = bytes | tuple[type, VectorRef]
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedEvent:
     kind: type[events.Payload]
     sender: str
     height: int  # Of the decision that names it.
@@ -34,7 +34,7 @@ class Named:
         return Finding(reason, detail, round, self.kind.__name__, self.sender, place)
 
 
-def named_by(step: Step, verifier: Verifier) -> Iterator[tuple[Key, Named]]:
+def named_by(step: Step, verifier: Verifier) -> Iterator[tuple[Key, NamedEvent]]:
     """The events that must have crossed the bus for this decision to be recorded."""
     decision, signed = step.decision.payload, [step.decision.raw]
     height, by = step.entry.payload.height, kind_of(step.decision)
@@ -57,10 +57,10 @@ def named_by(step: Step, verifier: Verifier) -> Iterator[tuple[Key, Named]]:
         event = verifier.parse(raw)
         is_announcement = isinstance(event.payload, events.Announcement)
         kind = events.Ready if is_announcement else type(event.payload)
-        yield raw, Named(kind, event.sender, height, by)
+        yield raw, NamedEvent(kind, event.sender, height, by)
     for kind, vector in models.items():
         if vector:
-            yield (kind, vector), Named(kind, vector.owner, height, by)
+            yield (kind, vector), NamedEvent(kind, vector.owner, height, by)
 
 
 def _key_of(event: Event[Any]) -> Key:
@@ -96,22 +96,28 @@ def describe(payload: events.Payload) -> str:
     return ""
 
 
-class Sweep:
+class EventMatcher:
     """One round's records, or the operator's, against what the ledger names of them."""
 
     def __init__(
-        self, index: EventIndex, tally: Tally, verifier: Verifier, detective: Detective
+        self,
+        index: EventIndex,
+        tally: Tally,
+        verifier: Verifier,
+        finder: MisbehaviourFinder,
     ) -> None:
-        self.wanted: dict[Key, Named] = {}
+        self.wanted: dict[Key, NamedEvent] = {}
         self._index, self._tally, self._verifier = index, tally, verifier
-        self._detective = detective
+        self._misbehaviour = finder
         self._seen: set[bytes] = set()
-        self._unnamed: dict[tuple[type, str], Stored] = {}
+        self._unnamed: dict[tuple[type, str], LogRecord] = {}
         self._last_named: Counter[Topic] = Counter()
 
-    def read(self, records: Iterable[Stored], state: State, report: RoundReport | None) -> None:
+    def read(
+        self, records: Iterable[LogRecord], state: State, audited: AuditedRound | None
+    ) -> None:
         for stored in records:
-            if (event := self._authentic(stored, state, report)) is None:
+            if (event := self._authentic(stored, state, audited)) is None:
                 continue
             if event.digest in self._seen and _key_of(event) not in self.wanted:
                 self._tally.duplicates += 1
@@ -123,13 +129,13 @@ class Sweep:
             else:
                 self._tally.unnamed += 1
                 self._unnamed[type(event.payload), event.sender] = stored
-                if report:
-                    self._detective.examine_unnamed(event, report)
-            if report:
-                _note(report, event, named is not None)
+                if audited:
+                    self._misbehaviour.examine_unnamed(event, audited)
+            if audited:
+                _note(audited, event, named is not None)
 
     def _authentic(
-        self, stored: Stored, state: State, report: RoundReport | None
+        self, stored: LogRecord, state: State, audited: AuditedRound | None
     ) -> Event[Any] | None:
         event = None
         try:
@@ -145,8 +151,8 @@ class Sweep:
             if refusal.reason is Refusal.REVOKED and event and _key_of(event) in self.wanted:
                 return event
             self._tally.refuse(claimed_sender(event, state), refusal.reason)
-            if event and report:
-                self._detective.examine_refused(event, refusal.reason, report)
+            if event and audited:
+                self._misbehaviour.examine_refused(event, refusal.reason, audited)
             last = self._index.last_refused
             last[stored.topic] = max(last[stored.topic], stored.number)
             return None
@@ -172,11 +178,11 @@ class Sweep:
         return is_later or index.last_refused[topic] > index.last_named[topic]
 
 
-def _note(report: RoundReport, event: Event[Any], is_named: bool) -> None:
+def _note(audited: AuditedRound, event: Event[Any], is_named: bool) -> None:
     payload, vector = event.payload, events.vector_sent_with(event.payload)
-    report.bytes_sent[payload.topic] += len(event.raw) + (vector.size if vector else 0)
+    audited.bytes_sent[payload.topic] += len(event.raw) + (vector.size if vector else 0)
     if not (is_named and isinstance(payload, decisions.Decision)):  # Its entry is there already.
         heading = (event.sent_ms, event.sender, kind_of(event), event.wave)
-        report.timeline.append(
-            Moment(*heading, "named" if is_named else "unnamed", describe(payload))
+        audited.timeline.append(
+            TimedEvent(*heading, "named" if is_named else "unnamed", describe(payload))
         )

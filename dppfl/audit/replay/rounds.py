@@ -8,15 +8,16 @@ other topics may come in any order, and one round is in memory at a time.
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
+from dppfl.audit.audited_round import AuditedRound, TimedEvent
 from dppfl.audit.caveats import add_caveats
-from dppfl.audit.replay.event_index import LEDGER_SHELF, ORDER_SHELF, EventIndex, Records
+from dppfl.audit.replay.event_index import ENTRIES, ORDERS, EventIndex, Records
 from dppfl.audit.replay.ledger_walk import LedgerWalk, Step, in_place_of_entry, kind_of
-from dppfl.audit.replay.misbehaviour import Detective
-from dppfl.audit.replay.named_events import Sweep, describe, named_by
+from dppfl.audit.replay.misbehaviour import MisbehaviourFinder
+from dppfl.audit.replay.named_events import EventMatcher, describe, named_by
 from dppfl.audit.replay.recompute import Recomputer, about_vector
-from dppfl.audit.round_report import Moment, RoundReport
-from dppfl.audit.trust import Trust, Witness
+from dppfl.audit.trust import Trust
 from dppfl.audit.verdict import FailedAuditError, Finding, Verdict
 from dppfl.protocol.contract import closing_rules
 from dppfl.protocol.contract.chain import Chain
@@ -30,7 +31,20 @@ from dppfl.schemas.wire.primitives import VectorRef
 from dppfl.schemas.wire.reasons import HaltReason, Refusal
 from dppfl.schemas.wire.topics import Topic
 
-OnRound = Callable[[RoundReport], None]
+OnRound = Callable[[AuditedRound], None]
+
+
+class SourceLedger(Protocol):
+    """A ledger that the ledger topic relays, and must agree with."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def height(self) -> int: ...
+
+    def difference(self, step: Step) -> str | None:
+        """How its own record of this decision differs."""
 
 
 def replay(
@@ -59,8 +73,8 @@ class Replay:
     on_round: OnRound | None = None  # Gets the genesis as round 0, and an open round last.
     each: ForEach = in_order
     pruned_through: int = -1  # Up to this round, the log's keeper says that vectors were pruned.
-    # Called once the records are read, so that a live run's other ledger is never the older.
-    summon: Callable[[State], Sequence[Witness]] = lambda genesis: ()
+    # Called once the records are read, so that a live run's source ledger is never the older.
+    open_sources: Callable[[State], Sequence[SourceLedger]] = lambda genesis: ()
     seems_cut: Callable[[State], bool] = lambda last: False  # Asked last, of a ledger with no end.
     in_memory: bool = False  # For a full disk: no temporary file, and memory grows with the log.
     verdict: Verdict = field(default_factory=Verdict)
@@ -68,16 +82,16 @@ class Replay:
     def run(self, records: Records) -> Verdict:
         verdict, self._verifier = self.verdict, Verifier()
         self._recomputer = Recomputer(self.vectors, self.each) if self.vectors else None
-        self._detective = Detective(verdict)
-        self._witnesses: Sequence[Witness] = ()
+        self._misbehaviour = MisbehaviourFinder(verdict)
+        self._sources: Sequence[SourceLedger] = ()
         self._checked: Chain | None = None  # Up to the end of the last round that held.
         verdict.reads_vectors = self.vectors is not None
         with contextlib.closing(EventIndex(in_memory=self.in_memory)) as self._index:
             self._index.fill(records, verdict.events)
-            self._orders = self._new_sweep()
+            self._orders = self._new_matcher()
             walk = LedgerWalk(verdict.events, self._verifier, self.trust.fingerprint)
             try:
-                for step in walk.steps(self._index.shelf(LEDGER_SHELF)):
+                for step in walk.steps(self._index.of_round(ENTRIES)):
                     self._take(step)
                 self._finish(walk.junk)
             except FailedAuditError as error:
@@ -94,13 +108,13 @@ class Replay:
         verdict.checkpoint = verdict.unfinished = None
         verdict.checked.clear()  # Fabric's blocks, for one, tell of later rounds too.
 
-    def _new_sweep(self) -> Sweep:
-        return Sweep(self._index, self.verdict.events, self._verifier, self._detective)
+    def _new_matcher(self) -> EventMatcher:
+        return EventMatcher(self._index, self.verdict.events, self._verifier, self._misbehaviour)
 
     def _begin_round(self, number: int, step: Step) -> None:
         state = step.chain.state
-        self._report = RoundReport(number, step.entry.sent_ms, state, Round(number=number))
-        self._sweep = self._new_sweep()
+        self._audited = AuditedRound(number, step.entry.sent_ms, state, Round(number=number))
+        self._matcher = self._new_matcher()
         self._vectors_named: dict[VectorRef, int] = {}  # With the height that names each.
         self._unconfirmed: list[Finding] = []
 
@@ -108,30 +122,30 @@ class Replay:
         before, state, decision = step.before, step.chain.state, step.decision
         height = step.entry.payload.height
         if before is None:
-            self._witnesses = self.summon(state)
+            self._sources = self.open_sources(state)
             self._begin_round(0, step)
         self.trust.check(step)
-        for witness in self._witnesses:
-            if objection := witness.objection(step):
-                raise FailedAuditError(step.finding("ledgers_disagree", objection))
+        for source in self._sources:
+            if difference := source.difference(step):
+                raise FailedAuditError(step.finding("ledgers_disagree", difference))
 
-        report, is_order = self._report, isinstance(decision.payload, Order)
-        (self._orders if is_order else self._sweep).wanted.update(named_by(step, self._verifier))
+        audited, is_order = self._audited, isinstance(decision.payload, Order)
+        (self._orders if is_order else self._matcher).wanted.update(named_by(step, self._verifier))
         heading = (step.entry.sent_ms, decision.sender, kind_of(decision), decision.wave)
-        report.timeline.append(Moment(*heading, "recorded", describe(decision.payload)))
-        report.bytes_sent[Topic.LEDGER] += len(step.entry.raw)
-        report.state, report.head = state, step.chain.head
+        audited.timeline.append(TimedEvent(*heading, "recorded", describe(decision.payload)))
+        audited.bytes_sent[Topic.LEDGER] += len(step.entry.raw)
+        audited.state, audited.head = state, step.chain.head
         if before is None:
             self._vectors_named[state.standing.model] = height
         elif before.standing.ending:  # The time for which a run lay finished is no phase.
-            report.began_ms = step.entry.sent_ms
+            audited.began_ms = step.entry.sent_ms
         for upload in state.round.uploads.values():
             self._vectors_named.setdefault(upload, height)
 
         if before and before.round.number == state.round.number:
-            report.round = state.round
+            audited.round = state.round
         else:
-            report.record = state.record
+            audited.record = state.record
             summed = self._check_commit(step, before) if before else set()
             self._close_round(summed)
             self._checked = step.chain
@@ -143,7 +157,7 @@ class Replay:
         commit, number = step.decision.payload, state.round.number
         if not isinstance(commit, Commit):
             return set()
-        self._report.gate, self._report.pools = commit.gate, state.pools
+        self._audited.gate, self._audited.pools = commit.gate, state.pools
         mask_sums = closing_rules.mask_sums_in(state, self._verifier, commit.mask_sums)
         for (pool, holder_set), said in closing_rules.by_piece(mask_sums).items():
             if len({mask_sum.sender for mask_sum in said}) < 2:
@@ -156,37 +170,37 @@ class Replay:
             self._vectors_named.setdefault(ref, step.entry.payload.height)
 
         if not (self.vectors and self._recomputer):
-            self._report.model_check = "unread"
+            self._audited.model_check = "unread"
             return set()
         lost = [ref for ref in (*summed, *state.standing.carried) if not self.vectors.has(ref)]
         if not lost:
             self._recomputer.check_commit(step, state, pools)
-            self._report.model_check = "recomputed"
+            self._audited.model_check = "recomputed"
             return set(summed)
         if number > self.pruned_through:
-            self._report.model_check = "missing"
+            self._audited.model_check = "missing"
             for ref in lost:
                 if ref.round <= self.pruned_through:  # Pruning keeps what the next round needs.
                     self._lack_vector(ref, step.entry.payload.height)
             return set()
-        self._report.model_check = "digests"
+        self._audited.model_check = "digests"
         if self.trust.doubts_pruning and not self.trust.covers(step.chain.height - 1):
             detail = "its vectors were pruned, and no checkpoint of yours covers it"
             self._lack(step.entry.payload.height, Finding("pruned", detail, number))
         return set()
 
     def _close_round(self, summed: set[VectorRef]) -> None:
-        report, verdict = self._report, self.verdict
-        self._sweep.read(self._index.shelf(report.number), report.state, report)
+        audited, verdict = self._audited, self.verdict
+        self._matcher.read(self._index.of_round(audited.number), audited.state, audited)
         # A damaged file was read up to the damage. What follows is unread, and not missing.
         damage = verdict.failure
-        if damage and (self._sweep.wanted or damage.round == report.number):
+        if damage and (self._matcher.wanted or damage.round == audited.number):
             raise FailedAuditError(damage)
-        for height, gap in self._sweep.gaps(report.number):
+        for height, gap in self._matcher.gaps(audited.number):
             self._lack(height, gap)
-            report.missing_events += 1
-        report.timeline.sort(key=lambda moment: moment.sent_ms)
-        report.vectors = list(self._vectors_named)
+            audited.missing_events += 1
+        audited.timeline.sort(key=lambda timed: timed.sent_ms)
+        audited.vectors = list(self._vectors_named)
         if self.vectors and self._recomputer:
             for ref, height in self._vectors_named.items():
                 if ref in summed:
@@ -197,10 +211,10 @@ class Replay:
                     self._lack_vector(ref, height)
 
         if self.on_round:  # It may fail the round too.
-            self.on_round(report)
-        self._credit(report)
+            self.on_round(audited)
+        self._add_to_verdict(audited)
 
-    def _credit(self, report: RoundReport) -> None:
+    def _add_to_verdict(self, audited: AuditedRound) -> None:
         """Only a round that has passed every check enters the verdict."""
         verdict = self.verdict
         kinds = {
@@ -210,12 +224,12 @@ class Replay:
             "skipped": verdict.skipped,
             "abandoned": verdict.abandoned,
         }
-        if report.record and (kind := report.model_check or report.record.outcome) in kinds:
-            kinds[kind].add(report.number)
+        if audited.record and (kind := audited.model_check or audited.record.outcome) in kinds:
+            kinds[kind].add(audited.number)
         verdict.unconfirmed_sums += self._unconfirmed
-        self._detective.examine_round(report)
-        if report.round.halt is HaltReason.NONZERO_CHECK:
-            verdict.unchecked.append(f"Round {report.number} halted on the committer's word.")
+        self._misbehaviour.examine_round(audited)
+        if audited.round.halt is HaltReason.NONZERO_CHECK:
+            verdict.unchecked.append(f"Round {audited.number} halted on the committer's word.")
 
     def _lack_vector(self, ref: VectorRef, height: int) -> None:
         detail = f"ledger entry {height} rests on it, but it is missing or cut short"
@@ -236,7 +250,7 @@ class Replay:
         if chain is None:
             verdict.unfinished = "the ledger has no entry"
             return
-        state, report = chain.state, self._report
+        state, audited = chain.state, self._audited
         if state.standing.ending:  # Members may announce keys for a round that never opens.
             self.on_round = None
         else:
@@ -246,17 +260,17 @@ class Replay:
             was_spared = ref.round <= self.pruned_through < state.round.number
             if was_spared and self.vectors and not self.vectors.has(ref):
                 self._lack_vector(ref, chain.height - 1)
-        self._orders.read(self._index.shelf(ORDER_SHELF), state, None)
+        self._orders.read(self._index.of_round(ORDERS), state, None)
         for height, gap in self._orders.gaps(None):
             self._lack(height, gap)
         self._compare_ends(chain, junk)
-        self._read_later_rounds(report.number, state)
+        self._read_later_rounds(audited.number, state)
 
     def _read_later_rounds(self, last: int, state: State) -> None:
         unjudged = 0
         for stored in self._index.after(last):  # One at a time: there may be any number.
             if self.verdict.ending or parse(stored.raw).sender in state.roster.parties:
-                self._new_sweep().read([stored], state, None)
+                self._new_matcher().read([stored], state, None)
             else:
                 unjudged += 1
         if unjudged:
@@ -266,7 +280,7 @@ class Replay:
 
     def _compare_ends(self, chain: Chain, junk: Finding | None) -> None:
         verdict = self.verdict
-        longer = [witness for witness in self._witnesses if witness.height > chain.height]
+        longer = [source for source in self._sources if source.height > chain.height]
         if longer and junk:
             raise FailedAuditError(in_place_of_entry(junk, chain.height))
         verdict.ledger_goes_on = bool(longer)
@@ -274,12 +288,12 @@ class Replay:
             verdict.is_going = True
             torn = verdict.withdraw("cut_file")
             verdict.unchecked += [f"A record that was being written to {t.place}." for t in torn]
-        for witness in self._witnesses:
-            counts = f"has {witness.height} decisions, and the ledger topic {chain.height}"
-            if witness.height == chain.height:
-                verdict.checked.append(f"{witness.name} holds the same {chain.height} decisions.")
-            elif witness in longer and verdict.is_going:  # It was read later.
-                verdict.checked.append(f"{witness.name} begins with the same decisions.")
-                verdict.unchecked.append(f"The newest decisions: {witness.name} {counts}.")
+        for source in self._sources:
+            heights = f"has {source.height} decisions, and the ledger topic {chain.height}"
+            if source.height == chain.height:
+                verdict.checked.append(f"{source.name} holds the same {chain.height} decisions.")
+            elif source in longer and verdict.is_going:  # It was read later.
+                verdict.checked.append(f"{source.name} begins with the same decisions.")
+                verdict.unchecked.append(f"The newest decisions: {source.name} {heights}.")
             else:
-                verdict.lack(Finding("missing_entries", f"{witness.name} {counts}"))
+                verdict.lack(Finding("missing_entries", f"{source.name} {heights}"))

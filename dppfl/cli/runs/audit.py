@@ -10,7 +10,7 @@ import click
 from dppfl.schemas.errors import InputError
 
 if TYPE_CHECKING:
-    from dppfl.audit.round_report import RoundReport
+    from dppfl.audit.audited_round import AuditedRound
     from dppfl.audit.verdict import Verdict
     from dppfl.storage.run_folder import RunFolder
 
@@ -55,16 +55,16 @@ def command(
     if client is not None and client.isdecimal():
         client = f"client-{client}"
     history = verdict_text.ClientHistory(client or "")
-    chosen: RoundReport | None = None
-    result: RoundReport | None = None  # Of the round whose model the run gives.
+    chosen: AuditedRound | None = None
+    result: AuditedRound | None = None  # Of the round whose model the run gives.
 
-    def note(report: "RoundReport") -> None:
+    def note(audited: "AuditedRound") -> None:
         nonlocal chosen, result
-        history.note(report)
-        if report.number == number:
-            chosen = report
-        if report.number == report.state.standing.result.round:
-            result = report
+        history.note(audited)
+        if audited.number == number:
+            chosen = audited
+        if audited.number == audited.state.standing.result.round:
+            result = audited
 
     with open_audit(run) as audit:
         verdict = replace(audit, trust=trust, on_round=note, fabric=peer).run()
@@ -111,19 +111,19 @@ def _require_known(verdict: "Verdict", client: str | None, absent_round: int | N
 
 
 def _write_model(
-    folder: "RunFolder", verdict: "Verdict", report: "RoundReport | None", path: Path
+    folder: "RunFolder", verdict: "Verdict", audited: "AuditedRound | None", path: Path
 ) -> None:
     from dppfl.audit.model_files import write_round_model
 
-    if verdict.failure or report is None:
+    if verdict.failure or audited is None:
         why = "the audit fails" if verdict.failure else "the ledger has no entry"
         click.echo(f"No model was written, since {why}.", err=True)
         return
-    if report.number and report.record is None:
-        raise InputError(f"--write-model: round {report.number} has not closed")
-    whole = write_round_model(folder, report.state, path)
+    if audited.number and audited.record is None:
+        raise InputError(f"--write-model: round {audited.number} has not closed")
+    whole = write_round_model(folder, audited.state, path)
     lacking = "" if whole else ", without its frozen tensors, which the folder lacks"
-    made_in = report.state.standing.model.round
+    made_in = audited.state.standing.model.round
     click.echo(f"Wrote the model of round {made_in} to {path}{lacking}.", err=True)
     if made_in and made_in not in verdict.recomputed.numbers():
         click.echo("It is the one that the ledger names, but it was not recomputed.", err=True)

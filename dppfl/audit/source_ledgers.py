@@ -64,7 +64,7 @@ def settled_copy(ledger: Path) -> Iterator[Path]:
         yield copy
 
 
-class SqliteWitness:
+class SqliteSource:
     def __init__(self, database: sqlite3.Connection, name: str) -> None:
         self._database, self.name = database, name
         database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 2 * limits.MAX_EVENT_BYTES)
@@ -78,7 +78,7 @@ class SqliteWitness:
             raise self._damaged(f"SQLite finds it damaged: {problems[0][0]!r:.200}")
         [(self.height,)] = self._ask("SELECT count(*) FROM entries")
 
-    def objection(self, step: Step) -> str | None:
+    def difference(self, step: Step) -> str | None:
         height, decision = step.entry.payload.height, step.decision
         if height >= self.height:  # An older copy: the replay reports that it is incomplete.
             return None
@@ -107,7 +107,7 @@ class SqliteWitness:
 
 
 @dataclass(frozen=True)
-class FabricWitness:
+class FabricSource:
     history: "FabricHistory"
     name = "Fabric"
 
@@ -115,7 +115,7 @@ class FabricWitness:
     def height(self) -> int:
         return len(self.history.decisions)
 
-    def objection(self, step: Step) -> str | None:
+    def difference(self, step: Step) -> str | None:
         height = step.entry.payload.height
         if height >= self.height:
             return f"it is in none of Fabric's {self.history.blocks} blocks"

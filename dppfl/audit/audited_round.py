@@ -19,7 +19,7 @@ MODEL_CHECKS: dict[ModelCheck, str] = {
 }
 
 
-class Moment(NamedTuple):
+class TimedEvent(NamedTuple):
     """An authentic event. A decision has the time at which the committer relayed its entry."""
 
     sent_ms: int
@@ -31,7 +31,7 @@ class Moment(NamedTuple):
 
 
 @dataclass
-class RoundReport:
+class AuditedRound:
     number: int  # 0 is the genesis.
     began_ms: int
     state: State  # Once the round closed: reputations, privacy spent and model are in `standing`.
@@ -42,7 +42,7 @@ class RoundReport:
     missing_events: int = 0  # Named by its decisions. The bytes and the timeline lack them.
     gate: Gate | None = None  # With cohorts: the hold-out scores, one for each of `pools`.
     pools: tuple[Names, ...] = ()
-    timeline: list[Moment] = field(default_factory=list)  # In order of time.
+    timeline: list[TimedEvent] = field(default_factory=list)  # In order of time.
     bytes_sent: Counter[Topic] = field(default_factory=Counter)  # Authentic events, with vectors.
     vectors: list[VectorRef] = field(default_factory=list)  # Those that its decisions name.
 
