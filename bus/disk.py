@@ -11,6 +11,7 @@ from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_EVENT_BYTES
 from dppfl.schemas.wire.topics import LOGGED_TOPICS, Partition, Positions, Record, Topic
+from dppfl.storage.files import sync_path, write_at
 
 MAGIC = b"dppfl log %d\n" % formats.LOG
 _FRAME = struct.Struct("<III")  # The value's length, that length's checksum, the value's checksum.
@@ -81,20 +82,6 @@ class _TopicFile:
             raise
 
 
-def write_at(descriptor: int, data: memoryview, offset: int) -> None:
-    while data:  # A nearly full disk takes part of a write, and refuses only the next.
-        written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 class _Reader:
     def __init__(self, topics: Collection[Topic]) -> None:
         self.topics = topics
@@ -120,7 +107,7 @@ class DiskBus:
         self._folder.mkdir(parents=True, exist_ok=True)
         for topic in LOGGED_TOPICS:
             self._files[topic] = _TopicFile(topic_path(self._folder, topic), topic)
-        sync_folder(self._folder)
+        sync_path(self._folder)
 
     async def close(self) -> None:
         if self._storing:

@@ -33,8 +33,8 @@ from dppfl.schemas.settings.task import TaskSettings
 from dppfl.schemas.settings.unused import refuse_unused_in_a_run
 from dppfl.schemas.task import Task
 from dppfl.schemas.wire.reasons import Ending
+from dppfl.storage.files import exclusive
 from dppfl.storage.model_file import load_metadata
-from dppfl.storage.private import exclusive
 from dppfl.storage.run_folder import RunFolder
 
 T = TypeVar("T")

@@ -29,7 +29,8 @@ from dppfl.audit.source_ledgers import settled_copy
 from dppfl.bus.disk import topic_path
 from dppfl.schemas import formats, limits
 from dppfl.schemas.errors import InputError
-from dppfl.storage.run_folder import RunFolder, move_into_place, unfinished_path
+from dppfl.storage.files import move_into_place, unfinished_path
+from dppfl.storage.run_folder import RunFolder
 
 FORMAT = b"dppfl archive %d\n" % formats.ARCHIVE
 _ROOT = RunFolder(Path("run"))

@@ -8,7 +8,8 @@ import msgspec
 from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.wire.primitives import Count, Frozen
-from dppfl.storage.run_folder import RunFolder, write_atomically
+from dppfl.storage.files import write_atomically
+from dppfl.storage.run_folder import RunFolder
 
 _MOST_BYTES = 1024
 

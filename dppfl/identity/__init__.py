@@ -1,1 +1,1 @@
-"""The federation's certificate authority."""
+"""Who the parties are: the certificate authority, enrolment, and each party's own folder."""

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from dppfl.agents.base import Agent
 from dppfl.agents.client import Client
@@ -14,7 +13,7 @@ from dppfl.protocol.contract.statements import Verifier
 from dppfl.schemas.task import Task
 from dppfl.schemas.wire.envelope import Signer
 from dppfl.schemas.wire.primitives import Role
-from dppfl.storage.private import MemoryFile, make_private_folder
+from dppfl.storage.private_folder import MemoryFile, PrivateFolder
 
 
 def make_agent(
@@ -23,17 +22,17 @@ def make_agent(
     chain: Chain,
     verifier: Verifier,
     *,
-    private: Path,
+    private: PrivateFolder,
     task: Task | None = None,
     willingness: Mapping[str, int] | None = None,
 ) -> Agent:
-    """`private` is the node's private folder. Secrets come from the operating system."""
-    own_folder = private / signer.name
+    """Secrets come from the operating system."""
     if role is Role.COORDINATOR:
         return Coordinator(signer, chain, verifier)
     if role is Role.COMMITTER:
         return Committer(signer, chain, task)
+    own_folder = private.of_agent(signer.name)
     if role is Role.MEMBER:
         return Member(signer, chain, verifier, os.urandom, MemoryFile(own_folder).read())
     assert role is Role.CLIENT and task is not None
-    return Client(signer, chain, task, os.urandom, willingness, make_private_folder(own_folder))
+    return Client(signer, chain, task, os.urandom, willingness, own_folder)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, assert_never
 
 import structlog
@@ -28,7 +27,7 @@ from dppfl.runtime.workers import Workers
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.schemas.wire.topics import LEDGER_PARTITION, Topic
-from dppfl.storage.private import MemoryFile
+from dppfl.storage.private_folder import MemoryFile, PrivateFolder
 from dppfl.storage.vector_folder import VectorFolder
 
 log = structlog.get_logger()
@@ -48,7 +47,7 @@ class Driver:
     on_chain: Callable[[Chain], None]
     bus: Bus
     vectors: VectorFolder
-    private: Path  # Holds the bookmark, and a folder for each member, by name.
+    private: PrivateFolder
     ledger: Ledger | None = None  # The committer writes to it. Other agents read it, if given.
     relays: bool = False  # Whether the committer is here.
     vectors_travel: bool = True  # False when all agents share `vectors`.
@@ -58,7 +57,7 @@ class Driver:
     on_note: Callable[[str, Note], None] = log_note
 
     def __post_init__(self) -> None:
-        self._bookmark = self.private / "bookmark"
+        self._bookmark = self.private.bookmark
         self.node = Node(
             load_bookmark(self._bookmark, self.genesis),
             self.vectors,
@@ -154,7 +153,7 @@ class Driver:
                 if len(self._heartbeats) == 1:
                     self._spawn(self._send_heartbeats(event.sender))
             case commands.Store(agent, memory):
-                MemoryFile(self.private / agent).write(memory)
+                MemoryFile(self.private.of_agent(agent)).write(memory)
             case commands.SubmitDecision():
                 self._spawn(self._submit(command))
             case commands.ShowChain(chain):

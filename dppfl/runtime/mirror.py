@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
-import os
 from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from pathlib import Path
@@ -14,9 +12,9 @@ import structlog
 from dppfl.agents.node.chunks import Assembler
 from dppfl.bus.disk import DiskBus
 from dppfl.bus.interface import Bus
+from dppfl.identity.agent_folder import operator_folder
 from dppfl.protocol.contract.certificates import read_certificate
 from dppfl.protocol.contract.chain import Chain
-from dppfl.runtime.deployed.agent_folder import is_agent_folder, operator_folder
 from dppfl.runtime.local.folder import LocalFederation, saved_settings
 from dppfl.runtime.reading import read_between, remote_bus
 from dppfl.schemas import formats
@@ -28,7 +26,9 @@ from dppfl.schemas.wire.events import Entry, vector_sent_with
 from dppfl.schemas.wire.primitives import OPERATOR, Frozen, Role, VectorRef
 from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
 from dppfl.schemas.wire.topics import LOGGED_TOPICS, Partition, Record, Topic
-from dppfl.storage.run_folder import RunFolder, write_atomically
+from dppfl.storage.agent_layout import is_agent_folder
+from dppfl.storage.files import exclusive, write_atomically
+from dppfl.storage.run_folder import RunFolder
 from dppfl.storage.vector_folder import VectorFolder
 
 _STORE_BYTES = 4 * 1024 * 1024
@@ -80,7 +80,7 @@ def _unfinished_run(folder: RunFolder) -> Settings | None:
     if folder.model.exists() or not (folder.settings.is_file() and folder.genesis.is_file()):
         return None
     # A folder from someone else must not make an auditor's machine connect anywhere.
-    if not folder.root.resolve().with_name(f"{folder.root.resolve().name}.private").is_dir():
+    if not RunFolder(folder.root.resolve()).default_private.is_dir():
         return None
     return parse_settings(saved_settings(folder))
 
@@ -97,15 +97,12 @@ async def mirrored_bus(federation: LocalFederation, settings: Settings) -> Async
 
 async def copy_log(bus: Bus, folder: RunFolder, genesis: bytes, topics: Collection[Topic]) -> None:
     folder.log.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder.log, os.O_RDONLY)
-    disk = DiskBus(folder.log)
-    try:
-        await asyncio.to_thread(fcntl.flock, descriptor, fcntl.LOCK_EX)  # One copier at a time.
+    async with contextlib.AsyncExitStack() as stack:
+        await asyncio.to_thread(stack.enter_context, exclusive(folder.log, wait=True))
+        disk = DiskBus(folder.log)
+        stack.push_async_callback(disk.close)
         await disk.start()
         await _Copy(bus, disk, folder, genesis).run(topics)
-    finally:
-        await disk.close()
-        os.close(descriptor)
 
 
 class _Copy:
@@ -113,7 +110,7 @@ class _Copy:
 
     def __init__(self, bus: Bus, disk: DiskBus, folder: RunFolder, genesis: bytes) -> None:
         self._bus, self._disk = bus, disk
-        self._path = folder.root / "mirror"
+        self._path = folder.copy_progress
         self._vectors = VectorFolder(folder.vectors)
         self._state = Chain.begin(genesis).state
         parties = self._state.roster.parties

@@ -12,19 +12,18 @@ from dppfl.bus.connect import make_bus
 from dppfl.bus.interface import Bus
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.statements import Verifier
-from dppfl.runtime.deployed.agent_folder import require_private
 from dppfl.schemas.settings.bus import BusSettings
 from dppfl.schemas.wire.decisions import Order
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.schemas.wire.topics import Partition, Positions, Record, Topic
+from dppfl.storage.files import require_private
 from dppfl.storage.vector_folder import VectorFolder
 
 
 @contextlib.asynccontextmanager
 async def remote_bus(url: str, federation: bytes, settings: BusSettings) -> AsyncIterator[Bus]:
-    require_private(settings.key_file)
-    require_private(settings.password_file)
+    require_private(settings.key_file, settings.password_file)
     bus = make_bus(url, federation.hex(), settings)
     try:
         await bus.start()

@@ -1,1 +1,1 @@
-"""Files: every folder's layout, vectors and models."""
+"""Atomic files, locks, every folder's layout, vectors and models."""

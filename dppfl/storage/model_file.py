@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from dppfl.protocol.model import Model, numpy_dtype
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import Weights
-from dppfl.storage.run_folder import move_into_place, unfinished_path
+from dppfl.storage.files import move_into_place, unfinished_path
 
 METADATA_KEY = "dppfl"
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from dppfl.bus.disk import sync_folder, write_at
 from dppfl.protocol.secure_sum.field import scratch
 from dppfl.protocol.secure_sum.vectors import (
     Bytes,
@@ -21,6 +20,7 @@ from dppfl.protocol.secure_sum.vectors import (
 )
 from dppfl.schemas.limits import CHUNK_BYTES
 from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.storage.files import sync_path, write_at
 
 _UNFINISHED = ".unfinished-"
 
@@ -72,7 +72,7 @@ class VectorFolder:
     def sync(self, paths: Sequence[Path]) -> None:
         if self.durable:
             for path in (*paths, *{path.parent for path in paths}):
-                sync_folder(path)
+                sync_path(path)
 
     def mark_verified(self, ref: VectorRef) -> None:
         self._verified[ref] = self.path(ref), bytearray([True]) * ref.chunks

@@ -10,9 +10,9 @@ from brokers import bridged, opened
 from deployments import init
 
 from dppfl.agents.node.chunks import Assembler, is_chunk, records_for
+from dppfl.identity.agent_folder import AgentFolder
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.secure_sum.vectors import write_whole
-from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.runtime.reading import read_between
 from dppfl.schemas.limits import CHUNK_BYTES
 from dppfl.schemas.settings.bus import BusSettings

@@ -8,7 +8,7 @@ from brokers import LAUNCHERS, Broker, bridged, opened, values_in
 from deployments import cli, count_in, init, run_to_end
 from msgspec.structs import replace
 
-from dppfl.runtime.deployed.agent_folder import AgentFolder
+from dppfl.identity.agent_folder import AgentFolder
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.wire.topics import Topic
 

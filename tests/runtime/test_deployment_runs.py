@@ -30,8 +30,8 @@ import dppfl
 from dppfl.bus.disk import read_records, topic_path
 from dppfl.chaincode_adapter.replicated import ArbitratedLedger
 from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
+from dppfl.identity.agent_folder import AgentFolder
 from dppfl.protocol.contract.chain import Chain
-from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.runtime.mirror import up_to_date
 from dppfl.runtime.reading import LedgerReader
 from dppfl.schemas.errors import InputError, RunError

@@ -9,9 +9,9 @@ from deployments import AGENTS, cli, init, run_agent, task_in
 
 import dppfl
 from dppfl.agents.jobs.vector_jobs import Unmask
+from dppfl.identity.agent_folder import AgentFolder, write_certificate
+from dppfl.identity.enrolment import authority_in
 from dppfl.protocol.contract.chain import Chain
-from dppfl.runtime.deployed.agent_folder import AgentFolder, write_certificate
-from dppfl.runtime.deployed.enrolment import authority_in
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.fabric_file import read_fabric_settings
 from dppfl.schemas.wire.primitives import Role

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 import dppfl
 from dppfl.runtime.local import run as local_run
 from dppfl.runtime.mirror import up_to_date
-from dppfl.storage.run_folder import unfinished_path, write_atomically
+from dppfl.storage.files import unfinished_path, write_atomically
 
 TASK = """
 import numpy as np

@@ -5,8 +5,8 @@ import pytest
 from deployments import init
 from safetensors.numpy import save_file
 
+from dppfl.identity.agent_folder import AgentFolder
 from dppfl.protocol.contract.chain import Chain
-from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.soak.processes import pool as process_pool
 from dppfl.soak.processes.checks import ExpectedModel, audit_problems, memory_problems
 from dppfl.soak.processes.task import PARAMETERS

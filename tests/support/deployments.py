@@ -6,8 +6,8 @@ import contextlib
 from click.testing import CliRunner
 
 from dppfl.cli import main
+from dppfl.identity.agent_folder import AgentFolder
 from dppfl.runtime.deployed.agent import DeployedAgent
-from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.storage.model_file import load_weights
 
 AGENTS = ["coordinator", "committer", *(f"{r}-{k}" for r in ("member", "client") for k in range(3))]

@@ -15,8 +15,8 @@ def command(folder: Path, mqtt: bool, bridges: tuple[str, ...]) -> None:
     """Print the rules that let each role write its own topics, and no others."""
     import re
 
+    from dppfl.identity.agent_folder import operator_folder
     from dppfl.runtime.deployed.acls import kafka_acls, mosquitto_acls
-    from dppfl.runtime.deployed.agent_folder import operator_folder
     from dppfl.schemas.limits import NAME_PATTERN
 
     if not all(re.match(NAME_PATTERN, name) for name in bridges):

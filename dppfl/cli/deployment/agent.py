@@ -25,8 +25,8 @@ def command(folder: Path, allow_plain: bool, assignments: tuple[str, ...], **opt
     """
 
     async def run() -> None:
+        from dppfl.identity.agent_folder import AgentFolder
         from dppfl.runtime.deployed.agent import DeployedAgent
-        from dppfl.runtime.deployed.agent_folder import AgentFolder
         from dppfl.schemas.errors import InputError
         from dppfl.schemas.settings.unused import in_an_agent, in_an_agents_options, refuse_unused
 

@@ -28,11 +28,12 @@ def command(folder: Path, allow_plain: bool, assignments: tuple[str, ...], **opt
 
         from dppfl.bus.address import Address, parse_address
         from dppfl.bus.mqtt.bridge import Bridge
-        from dppfl.runtime.deployed.agent_folder import AgentFolder, require_private
+        from dppfl.identity.agent_folder import AgentFolder
         from dppfl.runtime.deployed.metrics import serving_metrics
         from dppfl.schemas.errors import InputError
         from dppfl.schemas.settings.bus import BusSettings
         from dppfl.schemas.settings.unused import in_a_bridge, in_a_bridges_options, refuse_unused
+        from dppfl.storage.files import require_private
 
         own = AgentFolder(folder)
         given = shared.given_settings(assignments, allow_plain, options)
@@ -47,8 +48,7 @@ def command(folder: Path, allow_plain: bool, assignments: tuple[str, ...], **opt
             broker = table or settings.broker
             broker = replace(broker, allow_plain=broker.allow_plain or allow_plain)
             address = parse_address(url, broker)
-            require_private(broker.key_file)
-            require_private(broker.password_file)
+            require_private(broker.key_file, broker.password_file)
             if table is None and not address.uses_tls:  # The certificates are for the other side.
                 broker = replace(broker, ca_file=None, certificate_file=None, key_file=None)
             return address, broker

@@ -29,8 +29,8 @@ def command(
     from msgspec.structs import replace
 
     from dppfl.bus.address import parse_address
-    from dppfl.runtime.deployed.agent_folder import operator_folder
-    from dppfl.runtime.deployed.enrolment import Applicant, authority_in
+    from dppfl.identity.agent_folder import operator_folder
+    from dppfl.identity.enrolment import Applicant, authority_in
     from dppfl.runtime.deployed.founding import furnish
     from dppfl.runtime.deployed.orders import give_order
     from dppfl.runtime.task.frozen_weights import copy_if_small

@@ -61,8 +61,8 @@ def command(
 
     Hand each party its folder, and no other. Each then runs `dppfl agent FOLDER`.
     """
-    from dppfl.runtime.deployed.agent_folder import AgentFolder
-    from dppfl.runtime.deployed.enrolment import Applicant
+    from dppfl.identity.agent_folder import AgentFolder
+    from dppfl.identity.enrolment import Applicant
     from dppfl.runtime.deployed.founding import Plan, found_deployment
     from dppfl.schemas.errors import InputError
     from dppfl.schemas.settings.fabric_file import peer_of

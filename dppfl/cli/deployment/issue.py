@@ -21,14 +21,15 @@ def command(folder: Path, request: Path, role: str, out: Path, days: int) -> Non
 
     This does not put anyone on the ledger: a new client needs `dppfl enrol`.
     """
-    from dppfl.runtime.deployed.agent_folder import operator_folder
-    from dppfl.runtime.deployed.enrolment import Applicant, authority_in
+    from dppfl.identity.agent_folder import operator_folder
+    from dppfl.identity.enrolment import Applicant, authority_in
     from dppfl.schemas.errors import InputError
+    from dppfl.storage.agent_layout import AgentLayout
 
     authority, applicant = authority_in(operator_folder(folder)), Applicant.read(request)
     if applicant.role != role:
         raise InputError(f"{request} asks for the role {applicant.role}, not {role}")
-    if (out / "certificate.pem").exists():
+    if AgentLayout(out).certificate_file.exists():
         raise InputError(f"--out: {out} has a certificate already; name a new folder")
     with writing(out):
         applicant.write_identity(out, authority, applicant.certificate(authority, days))

@@ -21,7 +21,7 @@ def command(folder: Path, role: str, name: str | None, hosts: tuple[str, ...]) -
 
     A key that is already there is kept, and the request then serves to renew its certificate.
     """
-    from dppfl.runtime.deployed.enrolment import make_request
+    from dppfl.identity.enrolment import make_request
 
     with writing(folder):
         path = make_request(folder, name or folder.resolve().name, role, hosts)

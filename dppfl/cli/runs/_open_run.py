@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 from dppfl.audit.archive import unpacked
 from dppfl.audit.log_files import LEDGER_FIRST, StoredVectors, run_folder
 from dppfl.audit.trust import Trust, read_checkpoint
+from dppfl.identity.agent_folder import AgentFolder
 from dppfl.protocol.contract.chain import Chain
-from dppfl.runtime.deployed.agent_folder import AgentFolder, is_agent_folder
 from dppfl.runtime.mirror import up_to_date
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_EVENT_BYTES
 from dppfl.schemas.wire.topics import Topic
+from dppfl.storage.agent_layout import is_agent_folder
 from dppfl.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:

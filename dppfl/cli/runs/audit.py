@@ -131,7 +131,7 @@ def _write_model(
 
 def _save_checkpoint(verdict: "Verdict", path: Path) -> None:
     """A later audit takes a checkpoint as proof that everything before it was seen whole."""
-    from dppfl.storage.run_folder import write_atomically
+    from dppfl.storage.files import write_atomically
 
     if verdict.checkpoint and verdict.is_whole_so_far:
         write_atomically(path, verdict.checkpoint)

@@ -96,7 +96,7 @@ def _targets(out: Path) -> list[Path]:
 
 
 def _write(path: Path, text: str) -> None:
-    from dppfl.storage.run_folder import write_atomically
+    from dppfl.storage.files import write_atomically
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

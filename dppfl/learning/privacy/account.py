@@ -8,7 +8,6 @@ skipped costs a little more noise later instead of ending the run early.
 """
 
 import math
-import os
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +19,7 @@ from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.task import PrivacySettings
 from dppfl.schemas.task import BudgetSpentError, PrivacyRecord
+from dppfl.storage.files import make_private_folder, write_atomically
 
 FILE_NAME = "privacy-account.json"
 ORDERS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
@@ -107,18 +107,8 @@ class PrivacyAccount:
             ) from error
 
     def _write(self, stored: _Stored) -> None:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = self._path.with_suffix(".draft")
-        with draft.open("wb") as file:
-            file.write(msgspec.json.encode(stored))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._path)
-        folder = os.open(self._path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        make_private_folder(self._path.parent)
+        write_atomically(self._path, msgspec.json.encode(stored))
 
 
 def conversion_cost(order: int, delta: float) -> float:

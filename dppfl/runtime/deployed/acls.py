@@ -7,7 +7,7 @@ from typing import get_args, get_type_hints
 
 from dppfl.bus.kafka.topics import topic_prefix
 from dppfl.bus.mqtt.wire import Routes
-from dppfl.runtime.deployed.enrolment import BRIDGE
+from dppfl.identity.enrolment import BRIDGE
 from dppfl.schemas.wire.envelope import Body
 from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.topics import Topic

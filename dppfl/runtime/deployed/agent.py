@@ -15,6 +15,7 @@ from dppfl.bus.interface import Bus
 from dppfl.chaincode_adapter.interface import Ledger
 from dppfl.chaincode_adapter.replicated import ArbitratedLedger
 from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
+from dppfl.identity.agent_folder import AgentFolder
 from dppfl.learning.load import description_of, load_task
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
@@ -23,7 +24,6 @@ from dppfl.protocol.secure_sum.vectors import read_whole
 from dppfl.report.summary import RoundSummary
 from dppfl.report.words import Measure
 from dppfl.runtime.agent_factory import make_agent
-from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.runtime.deployed.metrics import serving_metrics
 from dppfl.runtime.driver import Driver
 from dppfl.runtime.founding import Start, require_moved
@@ -34,8 +34,8 @@ from dppfl.schemas.settings.agent import AgentSettings
 from dppfl.schemas.task import Task
 from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import Refusal
+from dppfl.storage.files import exclusive, make_private_folder
 from dppfl.storage.model_file import save_model
-from dppfl.storage.private import exclusive, make_private_folder
 from dppfl.storage.vector_folder import VectorFolder
 
 _ENROLMENT_POLL_S = 0.2
@@ -52,7 +52,7 @@ class DeployedAgent:
             )
         self._holds_model = self._role in (Role.CLIENT, Role.COMMITTER)
         self._log = structlog.get_logger().bind(agent=self._signer.name)
-        self._vectors = VectorFolder(folder.state / "vectors", durable=False)
+        self._vectors = VectorFolder(folder.private.vectors, durable=False)
         self._task: Task | None = None
         self._driver: Driver | None = None
         self._orders_due = 0
@@ -63,7 +63,7 @@ class DeployedAgent:
         """Returns at the run's end. Cancelling it loses nothing."""
         folder, settings = self._folder, self._settings
         async with contextlib.AsyncExitStack() as stack:
-            stack.enter_context(exclusive(make_private_folder(folder.state)))
+            stack.enter_context(exclusive(make_private_folder(folder.private.root)))
             stack.enter_context(serving_metrics(settings.metrics, self._measure, self._trouble))
             founding = Chain.begin(folder.genesis).state
             self._log.info("starting", role=str(self._role), federation=folder.federation.hex())
@@ -81,7 +81,7 @@ class DeployedAgent:
                 make_agents=self._make_agents,
                 bus=bus,
                 vectors=self._vectors,
-                private=folder.state,
+                private=folder.private,
                 ledger=ledger,
                 relays=self._role is Role.COMMITTER,
                 until=self._is_done,
@@ -113,7 +113,7 @@ class DeployedAgent:
         if description := description_of(self._task):
             self._log.info("loaded the task", task=description)
         # A site's training is its own affair, so here a change is told and not refused.
-        record = TaskRecord(self._folder.state, settings_of(self._task))
+        record = TaskRecord(self._folder.private, settings_of(self._task))
         if changes := record.changes():
             self._log.warning("the task has changed since the last start", changes=changes)
         record.save()
@@ -134,9 +134,11 @@ class DeployedAgent:
             return FabricLedger(self._settings.fabric, self._folder.federation)
         if self._role is not Role.COMMITTER:
             return None
-        state = self._folder.state
-        database = EmbeddedLedger(state / "ledger.sqlite")
-        return ArbitratedLedger(database, bus, self._signer, self._vectors, state / "proposals")
+        private = self._folder.private
+        database = EmbeddedLedger(private.ledger)
+        return ArbitratedLedger(
+            database, bus, self._signer, self._vectors, private.proposals_bookmark
+        )
 
     async def _make_agents(self, chain: Chain) -> Sequence[Agent]:
         driver, name = self._driver, self._signer.name
@@ -157,7 +159,7 @@ class DeployedAgent:
             self._role,
             chain,
             driver.verifier,
-            private=self._folder.state,
+            private=self._folder.private,
             task=self._task,
             willingness=self._settings.willingness,
         )

@@ -12,12 +12,12 @@ import tomli_w
 from msgspec.structs import replace
 
 from dppfl.bus.address import parse_address
+from dppfl.identity.agent_folder import AgentFolder, write_certificate
 from dppfl.identity.authority import Authority, new_key
+from dppfl.identity.enrolment import BRIDGE, BROKER, Applicant
 from dppfl.learning.load import description_of, load_task
 from dppfl.protocol.contract.chain import Chain
 from dppfl.runtime.clock import unix_ms
-from dppfl.runtime.deployed.agent_folder import AgentFolder, write_certificate
-from dppfl.runtime.deployed.enrolment import BRIDGE, BROKER, Applicant
 from dppfl.runtime.founding import Start, make_genesis, require_workable, standard_parties
 from dppfl.runtime.task import frozen_weights
 from dppfl.schemas import formats
@@ -28,9 +28,8 @@ from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.settings.task import TaskSettings
 from dppfl.schemas.wire.primitives import OPERATOR, Role
 from dppfl.schemas.wire.reasons import RefusedError
+from dppfl.storage.files import make_private_folder, unfinished_path, write_atomically
 from dppfl.storage.model_file import load_metadata, save_weights
-from dppfl.storage.private import make_private_folder
-from dppfl.storage.run_folder import unfinished_path, write_atomically
 from dppfl.storage.vector_folder import VectorFolder
 
 _OF_A_TRIAL = ("out", "private", "extend", "dropout", "member_dropout")

@@ -10,12 +10,12 @@ from pathlib import Path
 from dppfl.agents.node.chunks import records_for
 from dppfl.bus.disk import DiskBus
 from dppfl.bus.interface import Bus
+from dppfl.identity.agent_folder import operator_folder
+from dppfl.identity.enrolment import authority_in
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.runtime.clock import unix_ms
-from dppfl.runtime.deployed.agent_folder import operator_folder
-from dppfl.runtime.deployed.enrolment import authority_in
 from dppfl.runtime.local import folder as local_folder
 from dppfl.runtime.reading import LedgerReader, load_bookmark, remote_bus
 from dppfl.schemas.errors import InputError, RunError
@@ -25,7 +25,7 @@ from dppfl.schemas.wire.envelope import Event, Signer
 from dppfl.schemas.wire.primitives import OPERATOR
 from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.schemas.wire.topics import Topic
-from dppfl.storage.private import exclusive, make_private_folder
+from dppfl.storage.files import exclusive, make_private_folder
 from dppfl.storage.run_folder import RunFolder
 from dppfl.storage.vector_folder import VectorFolder
 
@@ -99,7 +99,8 @@ async def _desk(path: Path, private: str | None) -> AsyncIterator[tuple[Bus, Led
         signer, settings = authority_in(folder).signer, folder.command_settings()
         with exclusive(folder.root):
             async with remote_bus(settings.bus, folder.federation, settings.broker) as bus:
-                file = make_private_folder(folder.state) / "bookmark"
+                make_private_folder(folder.private.root)
+                file = folder.private.bookmark
                 bookmark = load_bookmark(file, folder.genesis)
                 reader = LedgerReader(bus, bookmark.chain, bookmark.positions)
                 file.write_bytes(bookmark.at(await reader.chain()))

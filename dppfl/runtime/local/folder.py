@@ -14,16 +14,16 @@ from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import Charter, State
 from dppfl.runtime.clock import unix_ms
 from dppfl.runtime.founding import Start, make_genesis, standard_parties
-from dppfl.runtime.task import frozen_weights
 from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.run import Settings, flattened, read_toml
 from dppfl.schemas.wire.envelope import Signer, pack, parse, unpack
 from dppfl.schemas.wire.primitives import OPERATOR, Frozen
 from dppfl.schemas.wire.reasons import RefusedError
+from dppfl.storage.files import make_private_folder, unfinished_path, write_atomically
 from dppfl.storage.model_file import save_weights
-from dppfl.storage.private import make_private_folder
-from dppfl.storage.run_folder import RunFolder, unfinished_path, write_atomically
+from dppfl.storage.private_folder import PrivateFolder
+from dppfl.storage.run_folder import RunFolder
 from dppfl.storage.vector_folder import VectorFolder
 
 _OF_ONE_CALL = ("out", "private", "extend")
@@ -50,7 +50,7 @@ class _Identities(Frozen, frozen=True):
 @dataclass(frozen=True, repr=False)
 class LocalFederation:
     folder: RunFolder
-    private: Path
+    private: PrivateFolder
     genesis: bytes
     signers: dict[str, Signer]  # The operator's too.
 
@@ -102,14 +102,14 @@ def _first_change(name: str, old: object, new: object) -> tuple[str, object]:
     return _first_change(f"{name}.{key}", old.get(key), new.get(key))
 
 
-def _private_folder(folder: RunFolder, private: str | None, federation: bytes) -> Path:
-    root = Path(private) if private else folder.root.with_name(f"{folder.root.name}.private")
+def _private_folder(folder: RunFolder, private: str | None, federation: bytes) -> PrivateFolder:
+    root = Path(private) if private else folder.default_private
     if root.is_relative_to(folder.root):
         raise InputError("private: the keys must lie outside the run's folder, which is public")
     for outer in map(RunFolder, root.parents):
         if outer.genesis.is_file() and outer.settings.is_file():
             raise InputError(f"out: this run's keys would lie in {outer.root}, which is public")
-    return root / federation.hex()[:16]
+    return PrivateFolder(root / federation.hex()[:16])
 
 
 def found(folder: RunFolder, settings: Settings, start: Start) -> LocalFederation:
@@ -118,7 +118,7 @@ def found(folder: RunFolder, settings: Settings, start: Start) -> LocalFederatio
         raise InputError(f"{folder.root} holds a log but has lost {folder.genesis.name}")
     authority = Authority.create(new_key())
     private = _private_folder(folder, settings.private, authority.signer.federation)
-    make_private_folder(private.parent)
+    make_private_folder(private.root.parent)
     save_settings(folder, settings)
 
     parties = standard_parties(settings.clients, settings.rules.members)
@@ -127,9 +127,10 @@ def found(folder: RunFolder, settings: Settings, start: Start) -> LocalFederatio
     raw = {
         name: key.private_bytes_raw() for name, key in (keys | {OPERATOR: authority.key}).items()
     }
-    write_atomically(make_private_folder(private) / "identities", pack(_Identities(1, raw)), 0o600)
+    make_private_folder(private.root)
+    write_atomically(private.identities, pack(_Identities(1, raw)), 0o600)
     if start.has_few_frozen_weights:
-        save_weights(private / frozen_weights.FILE_NAME, start.frozen)
+        save_weights(private.frozen_weights, start.frozen)
     genesis = make_genesis(
         authority,
         certificates,
@@ -156,7 +157,7 @@ def saved_charter(folder: RunFolder) -> Charter | None:
 
 def frozen_files(folder: RunFolder, settings: Settings, charter: Charter) -> list[Path]:
     private = _private_folder(folder, settings.private, charter.federation)
-    return [private / frozen_weights.FILE_NAME, folder.model]
+    return [private.frozen_weights, folder.model]
 
 
 def reopen(folder: RunFolder, private_root: str | None) -> LocalFederation:
@@ -164,7 +165,7 @@ def reopen(folder: RunFolder, private_root: str | None) -> LocalFederation:
         genesis = folder.genesis.read_bytes()
         federation = parse(genesis).federation
         private = _private_folder(folder, private_root, federation)
-        identities = unpack((private / "identities").read_bytes(), _Identities)
+        identities = unpack(private.identities.read_bytes(), _Identities)
     except (OSError, RefusedError) as error:
         raise InputError(
             f"cannot reopen {folder.root}: {error}."
@@ -178,18 +179,17 @@ def reopen(folder: RunFolder, private_root: str | None) -> LocalFederation:
     return LocalFederation(folder, private, genesis, signers)
 
 
-def _claim_keys(private: Path, folder: RunFolder, genesis: bytes) -> None:
+def _claim_keys(private: PrivateFolder, folder: RunFolder, genesis: bytes) -> None:
     """Two copies of a run must not share one bookmark. A moved run keeps its keys."""
-    claim = private / "serves"
-    if claim.exists():
-        keys, _, served = os.fsdecode(claim.read_bytes()).partition("\0")
+    if private.claim.exists():
+        keys, _, served = os.fsdecode(private.claim.read_bytes()).partition("\0")
         other = RunFolder(Path(served))
         in_use = other.genesis.is_file() and other.genesis.read_bytes() == genesis
-        if keys == str(private) and other != folder and in_use:
+        if keys == str(private.root) and other.root != folder.root and in_use:
             raise InputError(
-                f"{private.parent} serves {other.root}; copy it to {folder.root}.private"
+                f"{private.root.parent} serves {other.root}; copy it to {folder.default_private}"
             )
-    write_atomically(claim, os.fsencode(f"{private}\0{folder.root}"), 0o600)
+    write_atomically(private.claim, os.fsencode(f"{private.root}\0{folder.root}"), 0o600)
 
 
 def log_bytes_to_come(state: State) -> int:

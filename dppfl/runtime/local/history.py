@@ -1,12 +1,12 @@
 """What happened in each closed round, kept beside the bookmark so that a resumed run knows it."""
 
 import time
-from pathlib import Path
 
 import msgspec
 
 from dppfl.protocol.contract.state import RoundRecord, State
 from dppfl.schemas.wire.primitives import Frozen
+from dppfl.storage.private_folder import PrivateFolder
 
 
 class PastRound(Frozen, frozen=True):
@@ -15,15 +15,15 @@ class PastRound(Frozen, frozen=True):
 
 
 class History:
-    def __init__(self, private: Path) -> None:
-        self._path = path = private / "rounds.jsonl"
+    def __init__(self, private: PrivateFolder) -> None:
+        self._path = path = private.history
         self._began = time.perf_counter()
         self.rounds: list[PastRound] = []
         try:
             self.rounds = msgspec.json.Decoder(PastRound).decode_lines(path.read_bytes())
         except (FileNotFoundError, msgspec.DecodeError):
             # With no bookmark the ledger is read from its start, which tells every round again.
-            (private / "bookmark").unlink(missing_ok=True)
+            private.bookmark.unlink(missing_ok=True)
             path.write_bytes(b"")
 
     def begin(self) -> None:

@@ -151,7 +151,7 @@ class LocalRun:
         self._record_task()
         save_settings(folder, settings)
         if folder.model.exists():  # Kept, but not to be taken for the model of the rounds to come.
-            folder.model.replace(folder.model.with_stem(f"model-round-{standing.result.round}"))
+            folder.model.replace(folder.earlier_model(standing.result.round))
         # An order such as `dppfl abandon` may be waiting, and has taken the next number.
         coming = (await LedgerReader(bus, chain).with_waiting_orders()).state.standing
         order: Order = Retime(coming.orders + 1, settings.deadlines)

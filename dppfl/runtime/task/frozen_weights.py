@@ -17,10 +17,10 @@ from dppfl.protocol.model import frozen_digest
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import TakesFrozenWeights, Task
 from dppfl.storage.model_file import load_weights
+from dppfl.storage.private_folder import FROZEN_WEIGHTS
 
 Tensors = Mapping[str, NDArray[Any]]
 
-FILE_NAME = "frozen.safetensors"
 MOST_BYTES_TO_COPY = 16 * 1024 * 1024  # Past this, a copy for each party costs too much.
 _ROUNDING = 1e-2  # Of a tensor's length. One step of bfloat16 is under this.
 
@@ -41,8 +41,8 @@ def settle_frozen_weights(
     if founders is None:
         raise InputError(
             f"{problem}. If the task draws them at random, it needs the same seed, and processors"
-            f" of different kinds still round differently: copy the operator's {FILE_NAME} to"
-            f" {files[0]}, or have the task load its frozen layers from a file"
+            f" of different kinds still round differently: copy the operator's {FROZEN_WEIGHTS}"
+            f" to {files[0]}, or have the task load its frozen layers from a file"
         )
     for name in sorted(own.keys() | founders.keys()):
         if name not in own or name not in founders or not _is_near(own[name], founders[name]):

@@ -3,7 +3,6 @@
 import inspect
 import json
 import numbers
-from pathlib import Path
 from typing import Annotated, TypeGuard
 
 import msgspec
@@ -13,7 +12,8 @@ from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import HasSettings, Task
 from dppfl.schemas.wire.primitives import Frozen
-from dppfl.storage.run_folder import write_atomically
+from dppfl.storage.files import write_atomically
+from dppfl.storage.private_folder import PrivateFolder
 
 # Each value is kept as JSON text, in which NaN equals itself.
 Values = dict[str, str]
@@ -49,8 +49,8 @@ def _as_text(value: object) -> str:
 
 
 class TaskRecord:
-    def __init__(self, private: Path, settings: Values) -> None:
-        self._path, self._now = private / "task-settings.json", settings
+    def __init__(self, private: PrivateFolder, settings: Values) -> None:
+        self._path, self._now = private.task_record, settings
         try:
             self._before = msgspec.json.decode(self._path.read_bytes(), type=_Stored).settings
         except FileNotFoundError:

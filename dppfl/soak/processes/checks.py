@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import structlog
 
+from dppfl.identity.agent_folder import AgentFolder
 from dppfl.protocol.contract.state import State
-from dppfl.runtime.deployed.agent_folder import AgentFolder
 from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.rules import ServerStep
 from dppfl.soak.processes.pool import DPPFL, Process

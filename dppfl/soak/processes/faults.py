@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from dppfl.identity.enrolment import BROKER
 from dppfl.protocol.contract.state import State
-from dppfl.runtime.deployed.enrolment import BROKER
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.scenario import Faults, Scenario, Timing
 from dppfl.schemas.wire.phases import STAGES

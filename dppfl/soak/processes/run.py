@@ -14,9 +14,9 @@ import structlog
 from msgspec.structs import replace
 
 from dppfl.bus.address import parse_address
+from dppfl.identity.agent_folder import AgentFolder
+from dppfl.identity.enrolment import BROKER
 from dppfl.protocol.contract.chain import Chain
-from dppfl.runtime.deployed.agent_folder import AgentFolder
-from dppfl.runtime.deployed.enrolment import BROKER
 from dppfl.runtime.deployed.founding import Plan, found_deployment
 from dppfl.runtime.deployed.orders import give_order
 from dppfl.runtime.reading import LedgerReader, remote_bus

@@ -1,8 +1,6 @@
-"""One deployed party's folder: its key, its certificate, its settings and its working state."""
+"""Reading and checking one deployed party's folder: its settings, key, certificate and genesis."""
 
-import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +14,6 @@ from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
 from dppfl.protocol.contract.certificates import Subject, fingerprint, read_certificate
 from dppfl.protocol.contract.chain import Chain
-from dppfl.runtime.task import frozen_weights
 from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.agent import AgentSettings
@@ -25,52 +22,13 @@ from dppfl.schemas.settings.unused import refuse_unused
 from dppfl.schemas.wire.envelope import Signer
 from dppfl.schemas.wire.primitives import OPERATOR
 from dppfl.schemas.wire.reasons import RefusedError
-from dppfl.storage.run_folder import RunFolder, write_atomically
+from dppfl.storage.agent_layout import AgentLayout, is_agent_folder
+from dppfl.storage.files import require_private, write_atomically
 
 _COMMAND_WAIT_S = 15
 
 
-def is_agent_folder(path: Path) -> bool:
-    return AgentFolder(path).settings_file.is_file()
-
-
-@dataclass(frozen=True)
-class AgentFolder:
-    root: Path
-
-    @property
-    def settings_file(self) -> Path:
-        return self.root / "agent.toml"
-
-    @property
-    def key_file(self) -> Path:
-        return self.root / "key.pem"
-
-    @property
-    def certificate_file(self) -> Path:
-        return self.root / "certificate.pem"
-
-    @property
-    def authority_file(self) -> Path:
-        return self.root / "authority.pem"
-
-    @property
-    def initial_model(self) -> Path:
-        return self.root / "initial-model"
-
-    @property
-    def frozen_weights(self) -> Path:
-        return self.root / frozen_weights.FILE_NAME
-
-    @property
-    def state(self) -> Path:
-        return self.root / "state"
-
-    @property
-    def run(self) -> RunFolder:
-        """The public part: the genesis, the final model, and any copy of the log."""
-        return RunFolder(self.root / "run")
-
+class AgentFolder(AgentLayout):
     def written_settings(self) -> dict[str, Any]:
         if not self.settings_file.is_file():
             found = sorted(path.parent for path in self.root.glob(f"*/{self.settings_file.name}"))
@@ -166,11 +124,6 @@ class AgentFolder:
 def operator_folder(path: Path) -> AgentFolder:
     """The folder that `dppfl init` made stands for the operator's folder within it."""
     return AgentFolder(path / OPERATOR if is_agent_folder(path / OPERATOR) else path)
-
-
-def require_private(path: Path | str | None) -> None:
-    if path is not None and os.access(path, os.F_OK) and Path(path).stat().st_mode & 0o077:
-        raise InputError(f"{path} is secret, but others may read it: chmod 600 {path}")
 
 
 def write_certificate(path: Path, certificate: bytes) -> None:

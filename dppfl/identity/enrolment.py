@@ -15,12 +15,12 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from dppfl.identity.agent_folder import AgentFolder, write_certificate
 from dppfl.identity.authority import VALID_DAYS, Authority, new_key
-from dppfl.runtime.deployed.agent_folder import AgentFolder, write_certificate
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import NAME_PATTERN
 from dppfl.schemas.wire.primitives import OPERATOR, Role
-from dppfl.storage.private import make_private_folder
+from dppfl.storage.files import make_private_folder
 
 BROKER, BRIDGE = "broker", "bridge"  # They have certificates for TLS, but no voice in the protocol.
 AGENT_ROLES = tuple(role.value for role in Role if role is not Role.OPERATOR)
