@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
+from dppfl.identity.authority import Authority
 from dppfl.protocol.contract.certificates import Subject, fingerprint, read_certificate
 from dppfl.protocol.contract.chain import Chain
 from dppfl.schemas import formats
@@ -20,10 +21,10 @@ from dppfl.schemas.settings.agent import AgentSettings
 from dppfl.schemas.settings.run import convert_settings, merged, read_toml
 from dppfl.schemas.settings.unused import refuse_unused
 from dppfl.schemas.wire.envelope import Signer
-from dppfl.schemas.wire.primitives import OPERATOR
+from dppfl.schemas.wire.primitives import OPERATOR, Role
 from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.storage.agent_layout import AgentLayout, is_agent_folder
-from dppfl.storage.files import require_private, write_atomically
+from dppfl.storage.files import make_private_folder, require_private, write_atomically
 
 _COMMAND_WAIT_S = 15
 
@@ -120,10 +121,27 @@ class AgentFolder(AgentLayout):
         )
         write_atomically(self.key_file, pem, 0o600)
 
+    def write_identity(
+        self, authority: Authority, certificate: bytes, key: PrivateKeyTypes | None
+    ) -> None:
+        """There is no key to write if the party made its own."""
+        make_private_folder(self.root)
+        if key is not None:
+            self.write_key(key)
+        write_certificate(self.certificate_file, certificate)
+        write_certificate(self.authority_file, authority.certificate)
+
 
 def operator_folder(path: Path) -> AgentFolder:
     """The folder that `dppfl init` made stands for the operator's folder within it."""
     return AgentFolder(path / OPERATOR if is_agent_folder(path / OPERATOR) else path)
+
+
+def authority_in(folder: AgentFolder) -> Authority:
+    folder.settings()
+    if folder.subject.role is not Role.OPERATOR:
+        raise InputError(f"{folder.root} is a {folder.subject.role}'s folder, not the operator's")
+    return Authority(folder.signer.key, folder.authority)
 
 
 def write_certificate(path: Path, certificate: bytes) -> None:

@@ -1,10 +1,8 @@
 """Signing requests: a party makes its own key, and the operator only ever sees the public half."""
 
-import ipaddress
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
@@ -13,10 +11,10 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.serialization import Encoding
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import NameOID
 
-from dppfl.identity.agent_folder import AgentFolder, write_certificate
-from dppfl.identity.authority import VALID_DAYS, Authority, new_key
+from dppfl.identity.agent_folder import AgentFolder
+from dppfl.identity.authority import VALID_DAYS, Authority, PublicKey, host_names, new_key, subject
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import NAME_PATTERN
 from dppfl.schemas.wire.primitives import OPERATOR, Role
@@ -33,7 +31,7 @@ _Key = Ed25519PrivateKey | ec.EllipticCurvePrivateKey
 class Applicant:
     name: str
     role: str
-    public_key: Ed25519PublicKey | ec.EllipticCurvePublicKey
+    public_key: PublicKey
     hosts: tuple[str, ...] = ()
     key: _Key | None = field(default=None, repr=False)  # Known only where it was made.
 
@@ -65,7 +63,7 @@ class Applicant:
             with path.open("rb") as file:
                 request = x509.load_pem_x509_csr(file.read(_MAX_REQUEST_BYTES))
             key = request.public_key()
-            if not isinstance(key, Ed25519PublicKey | ec.EllipticCurvePublicKey):
+            if not isinstance(key, PublicKey):
                 raise ValueError("its key is neither Ed25519 nor ECDSA")
             if not request.is_signature_valid:
                 raise ValueError("its own key did not sign it")
@@ -88,57 +86,14 @@ class Applicant:
 
     def request(self) -> bytes:
         assert self.key is not None
-        builder = x509.CertificateSigningRequestBuilder().subject_name(self._subject())
+        builder = x509.CertificateSigningRequestBuilder(subject(self.name, self.role))
         if self.hosts:
-            builder = builder.add_extension(self._host_names(), critical=False)
+            builder = builder.add_extension(host_names(self.hosts), critical=False)
         digest = None if isinstance(self.key, Ed25519PrivateKey) else hashes.SHA256()
         return builder.sign(self.key, digest).public_bytes(Encoding.PEM)
 
     def certificate(self, authority: Authority, days: float = VALID_DAYS) -> bytes:
-        if isinstance(self.public_key, Ed25519PublicKey):
-            return authority.issue(self.name, Role(self.role), self.public_key, days=days)
-        now = datetime.now(UTC)
-        usages = [ExtendedKeyUsageOID.CLIENT_AUTH]  # Kafka's brokers are one another's clients.
-        issuer = x509.load_der_x509_certificate(authority.certificate).subject
-        builder = x509.CertificateBuilder(
-            issuer,
-            self._subject(),
-            self.public_key,
-            x509.random_serial_number(),
-            (now - timedelta(days=1)).replace(tzinfo=None),
-            (now + timedelta(days=days)).replace(tzinfo=None),
-        )
-        if self.hosts:
-            usages.append(ExtendedKeyUsageOID.SERVER_AUTH)
-            builder = builder.add_extension(self._host_names(), critical=False)
-        issuer_key = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key())
-        builder = builder.add_extension(x509.ExtendedKeyUsage(usages), critical=False)
-        builder = builder.add_extension(issuer_key, critical=False)
-        return builder.sign(authority.key, None).public_bytes(Encoding.DER)
-
-    def write_identity(self, root: Path, authority: Authority, certificate: bytes) -> AgentFolder:
-        folder = AgentFolder(make_private_folder(root))
-        if self.key is not None:
-            folder.write_key(self.key)
-        write_certificate(folder.certificate_file, certificate)
-        write_certificate(folder.authority_file, authority.certificate)
-        return folder
-
-    def _subject(self) -> x509.Name:
-        unit = x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, self.role)
-        return x509.Name([unit, x509.NameAttribute(NameOID.COMMON_NAME, self.name)])
-
-    def _host_names(self) -> x509.SubjectAlternativeName:
-        return x509.SubjectAlternativeName([_host_name(host) for host in self.hosts])
-
-
-def _host_name(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,253}", host):
-            raise InputError(f"{host!r:.80} is not a host's name or address") from None
-        return x509.DNSName(host)
+        return authority.issue(self.name, self.role, self.public_key, days=days, hosts=self.hosts)
 
 
 def make_request(root: Path, name: str, role: str, hosts: Sequence[str]) -> Path:
@@ -155,10 +110,3 @@ def make_request(root: Path, name: str, role: str, hosts: Sequence[str]) -> Path
         folder.write_key(applicant.key)
     path.write_bytes(request)
     return path
-
-
-def authority_in(folder: AgentFolder) -> Authority:
-    folder.settings()
-    if folder.subject.role is not Role.OPERATOR:
-        raise InputError(f"{folder.root} is a {folder.subject.role}'s folder, not the operator's")
-    return Authority(folder.signer.key, folder.authority)

@@ -9,8 +9,7 @@ from deployments import AGENTS, cli, init, run_agent, task_in
 
 import dppfl
 from dppfl.agents.jobs.vector_jobs import Unmask
-from dppfl.identity.agent_folder import AgentFolder, write_certificate
-from dppfl.identity.enrolment import authority_in
+from dppfl.identity.agent_folder import AgentFolder, authority_in, write_certificate
 from dppfl.protocol.contract.chain import Chain
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.fabric_file import read_fabric_settings

@@ -22,8 +22,7 @@ def command(folder: Path, rounds: int | None, stop: bool, deadlines: tuple[str, 
     """
     from msgspec.structs import asdict
 
-    from dppfl.identity.agent_folder import operator_folder
-    from dppfl.identity.enrolment import authority_in
+    from dppfl.identity.agent_folder import authority_in, operator_folder
     from dppfl.protocol.contract.state import State
     from dppfl.runtime.deployed.orders import give_order
     from dppfl.schemas.errors import InputError

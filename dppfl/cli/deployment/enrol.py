@@ -29,8 +29,8 @@ def command(
     from msgspec.structs import replace
 
     from dppfl.bus.address import parse_address
-    from dppfl.identity.agent_folder import operator_folder
-    from dppfl.identity.enrolment import Applicant, authority_in
+    from dppfl.identity.agent_folder import AgentFolder, authority_in, operator_folder
+    from dppfl.identity.enrolment import Applicant
     from dppfl.runtime.deployed.founding import furnish
     from dppfl.runtime.deployed.orders import give_order
     from dppfl.runtime.task.frozen_weights import copy_if_small
@@ -63,7 +63,8 @@ def command(
 
     def make_folders() -> None:
         for client, certificate in zip(clients, certificates, strict=True):
-            own = client.write_identity(parent / client.name, authority, certificate)
+            own = AgentFolder(parent / client.name)
+            own.write_identity(authority, certificate, client.key)
             furnish(own, Role.CLIENT, settings, operator.genesis)
             copy_if_small(operator.frozen_weights, own.frozen_weights)
             click.echo(f"Hand {own.root} to {client.name}.")

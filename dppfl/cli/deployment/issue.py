@@ -21,16 +21,16 @@ def command(folder: Path, request: Path, role: str, out: Path, days: int) -> Non
 
     This does not put anyone on the ledger: a new client needs `dppfl enrol`.
     """
-    from dppfl.identity.agent_folder import operator_folder
-    from dppfl.identity.enrolment import Applicant, authority_in
+    from dppfl.identity.agent_folder import AgentFolder, authority_in, operator_folder
+    from dppfl.identity.enrolment import Applicant
     from dppfl.schemas.errors import InputError
-    from dppfl.storage.agent_layout import AgentLayout
 
     authority, applicant = authority_in(operator_folder(folder)), Applicant.read(request)
     if applicant.role != role:
         raise InputError(f"{request} asks for the role {applicant.role}, not {role}")
-    if AgentLayout(out).certificate_file.exists():
+    issued = AgentFolder(out)
+    if issued.certificate_file.exists():
         raise InputError(f"--out: {out} has a certificate already; name a new folder")
     with writing(out):
-        applicant.write_identity(out, authority, applicant.certificate(authority, days))
+        issued.write_identity(authority, applicant.certificate(authority, days), key=None)
     click.echo(f"Issued to {applicant}. Send it the files in {out}.")

@@ -12,8 +12,7 @@ from dppfl.cli.deployment._shared import FOLDER
 @click.argument("client")
 def command(folder: Path, client: str) -> None:
     """Revoke CLIENT on the ledger, for good. A round that is already sealed still counts it."""
-    from dppfl.identity.agent_folder import operator_folder
-    from dppfl.identity.enrolment import authority_in
+    from dppfl.identity.agent_folder import authority_in, operator_folder
     from dppfl.protocol.contract.state import State
     from dppfl.runtime.deployed.orders import give_order
     from dppfl.schemas.errors import InputError

@@ -12,7 +12,7 @@ import tomli_w
 from msgspec.structs import replace
 
 from dppfl.bus.address import parse_address
-from dppfl.identity.agent_folder import AgentFolder, write_certificate
+from dppfl.identity.agent_folder import AgentFolder
 from dppfl.identity.authority import Authority, new_key
 from dppfl.identity.enrolment import BRIDGE, BROKER, Applicant
 from dppfl.learning.load import description_of, load_task
@@ -152,10 +152,8 @@ def _write_folders(root: Path, plan: Plan, parties: list[Applicant], start: Star
     if peers:
         common = replace(common, ledger="fabric", fabric=peers[0])
 
-    operator = AgentFolder(make_private_folder(root / OPERATOR))
-    operator.write_key(authority.key)
-    for path in (operator.certificate_file, operator.authority_file):
-        write_certificate(path, authority.certificate)
+    operator = AgentFolder(root / OPERATOR)
+    operator.write_identity(authority, authority.certificate, authority.key)
     furnish(operator, Role.OPERATOR, common, genesis)
     if start.frozen:
         save_weights(operator.frozen_weights, start.frozen)
@@ -165,7 +163,8 @@ def _write_folders(root: Path, plan: Plan, parties: list[Applicant], start: Star
     )
     counts: Counter[str] = Counter()
     for party in parties:
-        folder = party.write_identity(root / party.name, authority, certificates[party.name])
+        folder = AgentFolder(root / party.name)
+        folder.write_identity(authority, certificates[party.name], party.key)
         index = counts[party.role]
         counts[party.role] += 1
         own = replace(common, willingness=settings.willingness.get(party.name, {}))

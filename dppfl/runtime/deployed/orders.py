@@ -10,8 +10,7 @@ from pathlib import Path
 from dppfl.agents.node.chunks import records_for
 from dppfl.bus.disk import DiskBus
 from dppfl.bus.interface import Bus
-from dppfl.identity.agent_folder import operator_folder
-from dppfl.identity.enrolment import authority_in
+from dppfl.identity.agent_folder import authority_in, operator_folder
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
