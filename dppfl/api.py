@@ -22,13 +22,8 @@ from dppfl.runtime.local import folder as local_folder
 from dppfl.runtime.local.run import LocalRun, Outcome
 from dppfl.runtime.task.thread import lock_of
 from dppfl.schemas.errors import InputError, RunError
-from dppfl.schemas.settings.run import (
-    Settings,
-    merged,
-    parse_settings,
-    read_toml,
-    with_absolute_paths,
-)
+from dppfl.schemas.settings.reading import merged, parse_settings, read_toml, with_absolute_paths
+from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.settings.task import TaskSettings
 from dppfl.schemas.settings.unused import refuse_unused_in_a_run
 from dppfl.schemas.task import Task

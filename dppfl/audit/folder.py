@@ -27,7 +27,7 @@ from dppfl.protocol.secure_sum.vectors import ForEach, in_order
 from dppfl.schemas import limits
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.fabric import FabricSettings
-from dppfl.schemas.settings.run import read_toml
+from dppfl.schemas.settings.reading import read_toml
 from dppfl.schemas.wire.reasons import DropReason, Refusal, RefusedError
 from dppfl.schemas.wire.topics import Topic
 from dppfl.storage.run_folder import RunFolder

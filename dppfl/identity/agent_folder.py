@@ -18,7 +18,7 @@ from dppfl.protocol.contract.chain import Chain
 from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.agent import AgentSettings
-from dppfl.schemas.settings.run import convert_settings, merged, read_toml
+from dppfl.schemas.settings.reading import convert_settings, errors_in, merged, read_toml
 from dppfl.schemas.settings.unused import refuse_unused
 from dppfl.schemas.wire.envelope import Signer
 from dppfl.schemas.wire.primitives import OPERATOR, Role
@@ -44,17 +44,13 @@ class AgentFolder(AgentLayout):
 
     def settings(self, overrides: Mapping[str, Any] | None = None) -> AgentSettings:
         given = self.written_settings()
-        try:
+        with errors_in(self.settings_file):
             return convert_settings(merged(given, overrides or {}), AgentSettings)
-        except InputError as error:
-            raise InputError(f"{self.settings_file}: {error}") from None
 
     def refuse_unused(self, unused: Iterable[tuple[str, str]]) -> None:
         given = self.written_settings()
-        try:
+        with errors_in(self.settings_file):
             refuse_unused(given, unused)
-        except InputError as error:
-            raise InputError(f"{self.settings_file}: {error}") from None
 
     def command_settings(self) -> AgentSettings:
         """For a command that someone waits on, which must not wait for the broker for ever."""

@@ -19,7 +19,8 @@ from dppfl.runtime.local.folder import LocalFederation, saved_settings
 from dppfl.runtime.reading import read_between, remote_bus
 from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError, RunError
-from dppfl.schemas.settings.run import Settings, parse_settings
+from dppfl.schemas.settings.reading import parse_settings
+from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.wire.decisions import Enrol
 from dppfl.schemas.wire.envelope import Event, pack, parse, unpack
 from dppfl.schemas.wire.events import Entry, vector_sent_with

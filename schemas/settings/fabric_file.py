@@ -9,7 +9,8 @@ from msgspec import Struct
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.agent import AgentSettings
 from dppfl.schemas.settings.fabric import FabricSettings
-from dppfl.schemas.settings.run import Settings, convert_settings, read_toml
+from dppfl.schemas.settings.reading import convert_settings, errors_in, read_toml
+from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.wire.rules import Rules
 
 _OF_A_SETTINGS_FILE = {
@@ -26,11 +27,12 @@ class _FabricFile(Struct):
 
 def read_fabric_settings(path: Path) -> FabricSettings:
     """For a command that needs only a peer, so a run's or an agent's settings file serves too."""
-    return peer_of(read_fabric_table(path, alone=False), path)
+    return peer_of(read_fabric_table(path, config=path), path)
 
 
-def read_fabric_table(path: Path, *, alone: bool) -> dict[str, Any]:
-    """`alone` is for a command that takes other settings, but would not take them from here."""
+def read_fabric_table(path: Path, config: Path | None) -> dict[str, Any]:
+    """Other settings may stand in the file only if it is the command's `config` as well."""
+    alone = config is None or config.resolve() != path.resolve()
     written = read_toml(path)
     if not isinstance(written.get("fabric"), dict):
         raise InputError(f"{path} has no [fabric] table")
@@ -43,7 +45,5 @@ def read_fabric_table(path: Path, *, alone: bool) -> dict[str, Any]:
 
 
 def peer_of(given: Mapping[str, Any], path: Path) -> FabricSettings:
-    try:
+    with errors_in(path):
         return convert_settings({"fabric": given["fabric"]}, _FabricFile).fabric
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from msgspec import Meta, field
 
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.settings.run import Probability, Settings, convert_settings
+from dppfl.schemas.settings.reading import convert_settings, errors_in, with_rules_nested
+from dppfl.schemas.settings.run import Probability, Settings
 from dppfl.schemas.wire.events import Willingness
 from dppfl.schemas.wire.phases import STAGE_KEYS
 from dppfl.schemas.wire.primitives import Frozen, Name
@@ -112,24 +113,19 @@ OF_A_RUN_ONLY = {*Settings.__struct_fields__, "aggregation"} - set(Scenario.__st
 def parse_scenario(given: Mapping[str, Any]) -> Scenario:
     if not given:
         raise InputError("the scenario is empty; give at least one setting, such as `clients`")
-    if "rules" in given:
-        raise InputError("unknown setting `rules`: write its keys at the top level")
-    rules = {key: value for key, value in given.items() if key in Rules.__struct_fields__}
-    others = {key: value for key, value in given.items() if key not in {*rules, *OF_A_RUN_ONLY}}
+    used = {k: v for k, v in with_rules_nested(given).items() if k not in OF_A_RUN_ONLY}
     if "fabric" in given:
-        others.setdefault("ledger", "fabric")
-    script = others.get("script", [])
+        used.setdefault("ledger", "fabric")
+    script = used.get("script", [])
     if not isinstance(script, list) or not all(isinstance(step, dict) for step in script):
         raise InputError("write each scripted fault under a [[script]] heading of its own")
     steps = [_parse_step(number, step) for number, step in enumerate(script, 1)]
-    return convert_settings(others | {"rules": rules, "script": steps}, Scenario)
+    return convert_settings(used | {"script": steps}, Scenario)
 
 
 def _parse_step(number: int, step: dict[str, Any]) -> Scripted:
     plain = {k.strip().lower(): v.lower() if isinstance(v, str) else v for k, v in step.items()}
-    try:
+    with errors_in(f"[[script]] number {number}"):
         if len(plain) < len(step):
             raise InputError("a key is set twice")
         return convert_settings(plain, Scripted)
-    except InputError as error:
-        raise InputError(f"[[script]] number {number}: {error}") from None

@@ -10,7 +10,8 @@ from typing import Any
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.agent import AgentSettings
 from dppfl.schemas.settings.bus import BusSettings
-from dppfl.schemas.settings.run import Settings, flattened
+from dppfl.schemas.settings.reading import flattened
+from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.settings.scenario import Scenario
 from dppfl.schemas.settings.table import TableSettings
 from dppfl.schemas.settings.task import TaskSettings

@@ -7,7 +7,7 @@ import pytest
 from deployments import cli, init, task_in
 
 from dppfl.cli import main
-from dppfl.schemas.settings.run import parse_assignments
+from dppfl.schemas.settings.reading import parse_assignments
 
 BUS = "kafka://127.0.0.1:9092"  # Nothing here connects to it.
 

@@ -6,7 +6,7 @@ import tomli_w
 from core_tasks import Scripted, adding, run
 
 import dppfl
-from dppfl.schemas.settings.run import flattened, parse_assignments, parse_settings, read_toml
+from dppfl.schemas.settings.reading import flattened, parse_assignments, parse_settings, read_toml
 
 
 @pytest.mark.parametrize(

@@ -26,23 +26,6 @@ allow_plain_option = click.option(
 )
 
 
-def given_settings(
-    assignments: tuple[str, ...], allow_plain: bool, options: dict[str, Any]
-) -> dict[str, Any]:
-    from dppfl.schemas.settings.run import agreed, parse_assignments, with_absolute_paths
-
-    given = {name: value for name, value in options.items() if value is not None}
-    plain = {"broker": {"allow_plain": True}} if allow_plain else {}
-    layers = (parse_assignments(assignments), given, plain)
-    return agreed(*(with_absolute_paths(layer, Path()) for layer in layers))
-
-
-def fabric_table(file: Path, config: Path | None) -> dict[str, Any]:
-    from dppfl.schemas.settings.fabric_file import read_fabric_table
-
-    return read_fabric_table(file, alone=config is None or config.resolve() != file.resolve())
-
-
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
     try:

@@ -28,10 +28,11 @@ def command(folder: Path, allow_plain: bool, assignments: tuple[str, ...], **opt
         from dppfl.identity.agent_folder import AgentFolder
         from dppfl.runtime.deployed.agent import DeployedAgent
         from dppfl.schemas.errors import InputError
+        from dppfl.schemas.settings.reading import from_options
         from dppfl.schemas.settings.unused import in_an_agent, in_an_agents_options, refuse_unused
 
         own = AgentFolder(folder)
-        given = shared.given_settings(assignments, allow_plain, options)
+        given = from_options(assignments, options, allow_plain=allow_plain)
         settings = own.settings(given)
         if "mqtt" in given:
             raise InputError("`mqtt` is a bridge's. An agent reaches MQTT with --bus mqtt://HOST")

@@ -26,7 +26,7 @@ def command(folder: Path, rounds: int | None, stop: bool, deadlines: tuple[str, 
     from dppfl.protocol.contract.state import State
     from dppfl.runtime.deployed.orders import give_order
     from dppfl.schemas.errors import InputError
-    from dppfl.schemas.settings.run import convert_settings, parse_assignments
+    from dppfl.schemas.settings.reading import convert_settings, parse_assignments
     from dppfl.schemas.wire.decisions import Amend, Order, Retime, Stop
     from dppfl.schemas.wire.rules import Deadlines
 

@@ -32,11 +32,12 @@ def command(folder: Path, allow_plain: bool, assignments: tuple[str, ...], **opt
         from dppfl.runtime.deployed.metrics import serving_metrics
         from dppfl.schemas.errors import InputError
         from dppfl.schemas.settings.bus import BusSettings
+        from dppfl.schemas.settings.reading import from_options
         from dppfl.schemas.settings.unused import in_a_bridge, in_a_bridges_options, refuse_unused
         from dppfl.storage.files import require_private
 
         own = AgentFolder(folder)
-        given = shared.given_settings(assignments, allow_plain, options)
+        given = from_options(assignments, options, allow_plain=allow_plain)
         settings = own.settings(given)
         if settings.mqtt is None:
             raise InputError(f"{own.settings_file} names no MQTT broker: add --mqtt URL")

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import click
 
+from dppfl.cli.deployment._shared import FILE
 from dppfl.schemas.errors import InputError, RunError
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
@@ -21,7 +21,7 @@ def _tls_options(holder: str, other: str) -> Callable[[_Command], _Command]:
             ("--tls-certificate", f"The {holder}'s TLS certificate."),
             ("--tls-ca", f"The authority behind the {other}'s TLS certificate."),
         ):
-            command = click.option(name, type=_FILE, required=True, help=text)(command)
+            command = click.option(name, type=FILE, required=True, help=text)(command)
         return command
 
     return add
@@ -68,7 +68,7 @@ def package(file: Path, address: str, tls_ca: Path, tls_certificate: Path, tls_k
 
 
 @command.command()
-@click.argument("package_file", metavar="PACKAGE", type=_FILE)
+@click.argument("package_file", metavar="PACKAGE", type=FILE)
 @click.option("--listen", required=True, metavar="HOST:PORT", help="Where to wait for the peer.")
 @_tls_options("chaincode", "peer")
 @click.option(
@@ -108,7 +108,7 @@ def serve(
 
 
 @command.command()
-@click.argument("settings_file", metavar="SETTINGS", type=_FILE)
+@click.argument("settings_file", metavar="SETTINGS", type=FILE)
 def ping(settings_file: Path) -> None:
     """Check that the party in the [fabric] table of SETTINGS can get a write endorsed.
 

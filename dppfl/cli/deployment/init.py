@@ -5,14 +5,7 @@ from typing import Any
 
 import click
 
-from dppfl.cli.deployment._shared import (
-    FILE,
-    allow_plain_option,
-    fabric_table,
-    given_settings,
-    set_option,
-    writing,
-)
+from dppfl.cli.deployment._shared import FILE, allow_plain_option, set_option, writing
 
 
 @click.command("init", short_help="Make a folder for each party of a deployed federation.")
@@ -65,8 +58,8 @@ def command(
     from dppfl.identity.enrolment import Applicant
     from dppfl.runtime.deployed.founding import Plan, found_deployment
     from dppfl.schemas.errors import InputError
-    from dppfl.schemas.settings.fabric_file import peer_of
-    from dppfl.schemas.settings.run import merged, parse_settings, read_toml
+    from dppfl.schemas.settings.fabric_file import peer_of, read_fabric_table
+    from dppfl.schemas.settings.reading import from_options, merged, parse_settings, read_toml
     from dppfl.schemas.settings.unused import in_a_founding, refuse_unused
     from dppfl.schemas.wire.primitives import OPERATOR, Role
 
@@ -81,23 +74,17 @@ def command(
         if (count := sum(applicant.role == role for applicant in applicants))
     }
     options["table"] = validation and {"validation": validation}
-    given = given_settings(assignments, allow_plain, options)
+    given = from_options(assignments, options, allow_plain=allow_plain)
     written = read_toml(config) if config else {}
     # One set of settings for each peer, which differ in [fabric] alone.
-    sets = [merged(written, fabric_table(path, config), given) for path in fabric]
+    sets = [merged(written, read_fabric_table(path, config), given) for path in fabric]
     peers = [peer_of(each, path) for each, path in zip(sets, fabric, strict=True)]
     chosen = sets[0] if sets else merged(written, given)
     settings = parse_settings(merged(counts, chosen))
     refuse_unused(chosen, in_a_founding(settings, mqtt))
     if len(peers) > (most := max(settings.clients, settings.rules.members)):
         raise InputError(f"--fabric: a party takes one file, so give at most {most}")
-    plan = Plan(
-        settings=settings,
-        requests=applicants,
-        mqtt=mqtt,
-        mqtt_clients=mqtt_clients,
-        peers=peers,
-    )
+    plan = Plan(settings, applicants, mqtt, mqtt_clients, peers)
     with writing(folder):
         parties = found_deployment(folder, plan, lambda line: click.echo(line, err=True))
 

@@ -6,8 +6,6 @@ from typing import Any
 
 import click
 
-from dppfl.cli.deployment._shared import fabric_table, given_settings
-
 
 @click.command("run", short_help="Train with a whole federation in this process.")
 @click.argument("config", required=False, type=click.Path(dir_okay=False))
@@ -49,10 +47,11 @@ def command(
     from dppfl.api import run
     from dppfl.schemas.errors import InputError
     from dppfl.schemas.scores import score_words
-    from dppfl.schemas.settings.run import merged
+    from dppfl.schemas.settings.fabric_file import read_fabric_table
+    from dppfl.schemas.settings.reading import from_options, merged
 
-    peer = fabric_table(Path(fabric), Path(config) if config else None) if fabric else {}
-    settings = merged(peer, given_settings(assignments, False, options))
+    peer = read_fabric_table(Path(fabric), Path(config) if config else None) if fabric else {}
+    settings = merged(peer, from_options(assignments, options))
     for reserved in {"config", "progress"} & settings.keys():
         raise InputError(f"unknown setting `{reserved}`")
     with contextlib.redirect_stdout(sys.stderr):  # A task may print.

@@ -97,7 +97,7 @@ def command(
 def _read_scenario(
     file: str | None, assignments: tuple[str, ...], first_seed: int | None, *, simulated: bool
 ) -> "Scenario":
-    from dppfl.schemas.settings.run import agreed, merged, parse_assignments, read_toml
+    from dppfl.schemas.settings.reading import agreed, merged, parse_assignments, read_toml
     from dppfl.schemas.settings.scenario import OF_A_RUN_ONLY, parse_scenario
     from dppfl.schemas.settings.unused import in_a_soak, refuse_unused
 

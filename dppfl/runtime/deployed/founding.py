@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import tomli_w
@@ -24,6 +23,7 @@ from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.agent import AgentSettings
 from dppfl.schemas.settings.fabric import FabricSettings
+from dppfl.schemas.settings.reading import without_defaults
 from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.settings.task import TaskSettings
 from dppfl.schemas.wire.primitives import OPERATOR, Role
@@ -36,7 +36,7 @@ _OF_A_TRIAL = ("out", "private", "extend", "dropout", "member_dropout")
 _TRAIN_OR_SCORE = (Role.CLIENT, Role.COMMITTER, Role.OPERATOR)  # The last for later clients.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Plan:
     settings: Settings
     requests: Sequence[Applicant] = ()
@@ -94,8 +94,6 @@ def _check(plan: Plan) -> None:
         raise InputError(f"--mqtt-clients needs --mqtt, and is at most {settings.clients}")
     if (authorities := settings.broker.ca_file) and not Path(authorities).is_file():
         raise InputError(f"broker.ca_file: there is no file {authorities}")
-    if settings.broker.certificate_file or settings.broker.password_file:
-        raise InputError("a broker login is each party's own: set it in that party's agent.toml")
 
 
 def _parties(plan: Plan) -> list[Applicant]:
@@ -214,15 +212,7 @@ def furnish(folder: AgentFolder, role: str, settings: AgentSettings, genesis: by
         settings = replace(settings, table=table)
     else:
         settings = replace(settings, **msgspec.structs.asdict(TaskSettings()))
-    changed = _changed(msgspec.to_builtins(settings), msgspec.to_builtins(AgentSettings(bus="")))
+    defaults = msgspec.to_builtins(AgentSettings(bus=""))
+    changed = without_defaults(msgspec.to_builtins(settings), defaults)
     text = tomli_w.dumps({"agent_format": formats.AGENT_FOLDER} | changed)
     write_atomically(folder.settings_file, text.encode())
-
-
-def _changed(table: dict[str, Any], defaults: dict[str, Any] | None) -> dict[str, Any]:
-    defaults = defaults or {}
-    return {
-        key: _changed(value, defaults.get(key)) if isinstance(value, dict) else value
-        for key, value in table.items()
-        if value is not None and value != defaults.get(key)
-    }

@@ -18,7 +18,7 @@ from dppfl.runtime.clock import unix_ms
 from dppfl.runtime.local import folder as local_folder
 from dppfl.runtime.reading import LedgerReader, load_bookmark, remote_bus
 from dppfl.schemas.errors import InputError, RunError
-from dppfl.schemas.settings.run import parse_settings
+from dppfl.schemas.settings.reading import parse_settings
 from dppfl.schemas.wire.decisions import Order
 from dppfl.schemas.wire.envelope import Event, Signer
 from dppfl.schemas.wire.primitives import OPERATOR

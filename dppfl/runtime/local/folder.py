@@ -16,7 +16,8 @@ from dppfl.runtime.clock import unix_ms
 from dppfl.runtime.founding import Start, make_genesis, standard_parties
 from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.settings.run import Settings, flattened, read_toml
+from dppfl.schemas.settings.reading import flattened, read_toml
+from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.wire.envelope import Signer, pack, parse, unpack
 from dppfl.schemas.wire.primitives import OPERATOR, Frozen
 from dppfl.schemas.wire.reasons import RefusedError
