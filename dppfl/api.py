@@ -17,9 +17,10 @@ from dppfl.protocol.contract.state import Charter, State
 from dppfl.report.progress import Progress
 from dppfl.report.summary import RoundSummary, RunSummary
 from dppfl.results import Result, RoundResult
-from dppfl.runtime.founding import Start, require_moved, require_workable, standard_parties
+from dppfl.runtime.founding import StartingModel, require_workable, standard_parties
 from dppfl.runtime.local import folder as local_folder
 from dppfl.runtime.local.run import LocalRun, Outcome
+from dppfl.runtime.result import require_moved
 from dppfl.runtime.task.thread import lock_of
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.reading import merged, parse_settings, read_toml, with_absolute_paths
@@ -69,9 +70,11 @@ def run(
     with lock_of(task) if task is not None else contextlib.nullcontext():
         task = _ready_task(task, chosen, charter)
         if charter is None:
-            start = Start.founding(task, chosen.initial_model)
+            start = StartingModel.founding(task, chosen.initial_model)
         else:
-            start = Start.joining(task, charter, local_folder.frozen_files(folder, chosen, charter))
+            start = StartingModel.joining(
+                task, charter, local_folder.frozen_files(folder, chosen, charter)
+            )
         require_workable(chosen.rules, chosen.clients, task, is_new=charter is None)
         if description := description_of(task):
             view.say(description)

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 from dppfl.learning.user_task import blame, load_user_task
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.settings.table import TableSettings
-from dppfl.schemas.settings.task import MnistSettings, TaskSettings
+from dppfl.schemas.settings.task import TaskSettings
 from dppfl.schemas.task import ChecksClients, DescribesItself, TakesPrivacy, TakesSeed, Task
 
 
@@ -23,8 +22,27 @@ def load_task(
     A deployed agent passes its own index as `client`. Whoever joins a federation passes its
     `metadata` and `task_seed`.
     """
-    _refuse_unused(settings)
-    task = _build(settings, clients=clients, seed=seed, client=client, metadata=metadata)
+    if settings.task is not None:
+        _refuse_beside("task", settings.changed("csv", "label", "table", "download", "mnist"))
+        task = load_user_task(
+            settings.task,
+            clients=clients,
+            seed=seed,
+            client=client,
+            metadata=metadata,
+            data=settings.data,
+        )
+    elif settings.changed("csv", "label", "table"):
+        _refuse_beside("csv", settings.changed("data", "download", "mnist"))
+        from dppfl.learning.table.task import load_table_task
+
+        task = load_table_task(
+            settings, clients=clients, seed=seed, client=client, metadata=metadata
+        )
+    else:
+        from dppfl.learning.mnist.task import load_mnist_task
+
+        task = load_mnist_task(settings, clients=clients, seed=seed)
     local = () if client is None else (client,)
     prepare_task(task, settings, local, seed if task_seed is None else task_seed)
     return task
@@ -55,49 +73,7 @@ def description_of(task: Task) -> str | None:
         return str(task.describe())
 
 
-def _build(
-    settings: TaskSettings, *, clients: int, seed: int, client: int | None, metadata: str | None
-) -> Task:
-    if settings.task is not None:
-        return load_user_task(
-            settings.task,
-            clients=clients,
-            seed=seed,
-            client=client,
-            metadata=metadata,
-            data=settings.data,
-        )
-    if _names_a_table(settings):
-        from dppfl.learning.table.task import load_table_task
-
-        return load_table_task(
-            settings, clients=clients, seed=seed, client=client, metadata=metadata
-        )
-    from dppfl.learning.mnist.task import load_mnist_task
-
-    return load_mnist_task(settings, clients=clients, seed=seed)
-
-
-def _names_a_table(settings: TaskSettings) -> bool:
-    return (settings.csv, settings.label, settings.table) != (None, None, TableSettings())
-
-
-def _refuse_unused(settings: TaskSettings) -> None:
+def _refuse_beside(chosen: str, unused: list[str]) -> None:
     """A setting that the chosen task would ignore is a mistake, and the user should know."""
-    given = {
-        "csv": settings.csv is not None,
-        "label": settings.label is not None,
-        "table": settings.table != TableSettings(),
-        "data": settings.data is not None,
-        "download": settings.download,
-        "mnist": settings.mnist != MnistSettings(),
-    }
-    if settings.task is not None:
-        chosen, used = "task", {"data"}
-    elif _names_a_table(settings):
-        chosen, used = "csv", {"csv", "label", "table"}
-    else:
-        return
-    for name, is_given in given.items():
-        if is_given and name not in used:
-            raise InputError(f"`{name}` cannot be combined with `{chosen}`")
+    if unused:
+        raise InputError(f"`{unused[0]}` cannot be combined with `{chosen}`")

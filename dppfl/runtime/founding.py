@@ -1,28 +1,26 @@
 """Making a federation's genesis from its settings, its task and its parties' certificates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import NDArray
 
 from dppfl.identity.authority import Authority
 from dppfl.learning.user_task import blame
 from dppfl.protocol.contract.certificates import read_certificate
 from dppfl.protocol.contract.operator_rules import rules_problem
-from dppfl.protocol.contract.state import Charter, State
+from dppfl.protocol.contract.state import Charter
 from dppfl.protocol.model import Layout, Model, frozen_digest
 from dppfl.protocol.secure_sum.vectors import VectorStore, write_whole
-from dppfl.runtime.task.frozen_weights import MOST_BYTES_TO_COPY, settle_frozen_weights
+from dppfl.runtime.task.frozen_weights import MOST_BYTES_TO_COPY, Tensors, settle_frozen_weights
 from dppfl.schemas import task as tasks
-from dppfl.schemas.errors import InputError, RunError
+from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_METADATA_CHARACTERS, MAX_SCORE_NAME_CHARACTERS
 from dppfl.schemas.scores import UNNAMED
+from dppfl.schemas.settings.run import Settings
+from dppfl.schemas.settings.scenario import Scenario
 from dppfl.schemas.wire.decisions import Genesis, Terms
-from dppfl.schemas.wire.envelope import parse
 from dppfl.schemas.wire.primitives import Role
-from dppfl.schemas.wire.rules import Deadlines, Rules
+from dppfl.schemas.wire.rules import Rules
 from dppfl.storage.model_file import load_weights
 
 
@@ -35,16 +33,16 @@ def standard_parties(clients: int, members: int) -> dict[str, Role]:
 
 
 @dataclass(frozen=True, repr=False)
-class Start:
+class StartingModel:
     """What a task brings to a run before its first round."""
 
     model: Model
-    frozen: Mapping[str, NDArray[Any]]
+    frozen: Tensors
     metadata: str
     score_name: str = UNNAMED
 
     @classmethod
-    def founding(cls, task: tasks.Task, initial_model: str | None = None) -> "Start":
+    def founding(cls, task: tasks.Task, initial_model: str | None = None) -> "StartingModel":
         """With what only the founder asks of a task."""
         start = cls.of(task)
         if initial_model is not None:
@@ -53,7 +51,7 @@ class Start:
         return replace(start, score_name=_score_name(task))
 
     @classmethod
-    def of(cls, task: tasks.Task) -> "Start":
+    def of(cls, task: tasks.Task) -> "StartingModel":
         for method in ("initial_weights", "train"):
             if not callable(getattr(task, method, None)):
                 raise InputError(
@@ -71,7 +69,9 @@ class Start:
         return cls(Model.of(Layout.of(weights, buffers), weights), frozen, metadata)
 
     @classmethod
-    def joining(cls, task: tasks.Task, charter: Charter, frozen_files: Sequence[Path]) -> "Start":
+    def joining(
+        cls, task: tasks.Task, charter: Charter, frozen_files: Sequence[Path]
+    ) -> "StartingModel":
         """Refuses a task other than the one that the federation was founded with."""
         start = cls.of(task)
         ours, theirs = set(start.model.layout.tensors), set(charter.tensors)
@@ -95,7 +95,7 @@ def _score_name(task: tasks.Task) -> str:
     return name
 
 
-def _from_file(path: Path, layout: Layout, frozen: Mapping[str, NDArray[Any]]) -> tasks.Weights:
+def _from_file(path: Path, layout: Layout, frozen: Tensors) -> tasks.Weights:
     stored = load_weights(path)
     weights = {}
     for tensor, dtype in zip(layout.tensors, layout.dtypes, strict=True):
@@ -119,30 +119,28 @@ def require_workable(rules: Rules, clients: int, task: tasks.Task, *, is_new: bo
         raise InputError(problem)
     if rules.weighting == "samples" and not isinstance(task, tasks.CountsSamples):
         raise InputError('weighting = "samples" needs a task with a samples(client) method')
-    if rules.patience and not _can_score(task, "evaluate"):
+    if rules.patience and not _validates(task):
         raise InputError("patience needs a validation set: a task whose evaluate() gives a score")
-    if is_new and rules.sensitivity != Rules().sensitivity and not _can_score(task, "evaluate"):
+    if is_new and rules.sensitivity != Rules().sensitivity and not _validates(task):
         raise InputError("sensitivity needs a validation set: reputations follow its score")
-    if rules.cohort_size and not _can_score(task, "holdout_score"):
+    if rules.cohort_size and not _gates_cohorts(task):
         raise InputError(
             "cohort_size needs a hold-out set: a task whose holdout_score() gives a score"
         )
 
 
-def _can_score(task: tasks.Task, method: str) -> bool:
-    with blame(f"the task's {method}() failed"):
-        return hasattr(task, method) and getattr(task, method)(task.initial_weights()) is not None
+def _validates(task: tasks.Task) -> bool:
+    if not isinstance(task, tasks.Evaluates):
+        return False
+    with blame("the task's evaluate() failed"):
+        return task.evaluate(task.initial_weights()) is not None
 
 
-def require_moved(state: State, genesis: bytes) -> None:
-    """Rounds that all commit can still have learnt nothing."""
-    if state.standing.model.digest == parse(genesis).payload.model.digest:
-        cause = "train() changes nothing, or trains a copy that it does not return"
-        if state.roster.cohorts:
-            cause = f"the cohort gate has rejected every cohort, or {cause}"
-        raise RunError(
-            f"nothing was learnt: no weight has moved in {state.standing.committed} rounds: {cause}"
-        )
+def _gates_cohorts(task: tasks.Task) -> bool:
+    if not isinstance(task, tasks.GatesCohorts):
+        return False
+    with blame("the task's holdout_score() failed"):
+        return task.holdout_score(task.initial_weights()) is not None
 
 
 def split_into_cohorts(clients: Sequence[str], size: int | None) -> tuple[tuple[str, ...], ...]:
@@ -155,26 +153,23 @@ def split_into_cohorts(clients: Sequence[str], size: int | None) -> tuple[tuple[
 def make_genesis(
     authority: Authority,
     certificates: Sequence[bytes],
-    start: Start,
+    start: StartingModel,
     vectors: VectorStore,
-    *,
-    rules: Rules,
-    rounds: int,
-    deadlines: Deadlines,
+    settings: Settings | Scenario,
     unix_ms: int,
 ) -> bytes:
     """Sign the genesis, and put the initial model in `vectors` for the committer to send."""
     subjects = [read_certificate(each, authority.certificate) for each in certificates]
     clients = [subject.name for subject in subjects if subject.role is Role.CLIENT]
     committer = next(subject.name for subject in subjects if subject.role is Role.COMMITTER)
-    data = start.model.data
+    rules, data = settings.rules, start.model.data
     genesis = Genesis(
         authority=authority.certificate,
         certificates=tuple(certificates),
         cohorts=split_into_cohorts(clients, rules.cohort_size),
         rules=rules,
-        rounds=rounds,
-        deadlines=deadlines,
+        rounds=settings.rounds,
+        deadlines=settings.deadlines,
         tensors=start.model.layout.tensors,
         model=write_whole(vectors.create(0, committer, data.nbytes), data),
         frozen=frozen_digest(start.frozen),

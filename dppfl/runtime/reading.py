@@ -1,35 +1,21 @@
 """Reading a bus up to a given point, and the ledger and the operator's orders from it."""
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Any
 
 from dppfl.agents.node.bookmark import Bookmark
 from dppfl.agents.node.chunks import Assembler
 from dppfl.agents.node.intake import Intake
-from dppfl.bus.connect import make_bus
 from dppfl.bus.interface import Bus
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.statements import Verifier
-from dppfl.schemas.settings.bus import BusSettings
 from dppfl.schemas.wire.decisions import Order
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.schemas.wire.topics import Partition, Positions, Record, Topic
-from dppfl.storage.files import require_private
 from dppfl.storage.vector_folder import VectorFolder
-
-
-@contextlib.asynccontextmanager
-async def remote_bus(url: str, federation: bytes, settings: BusSettings) -> AsyncIterator[Bus]:
-    require_private(settings.key_file, settings.password_file)
-    bus = make_bus(url, federation.hex(), settings)
-    try:
-        await bus.start()
-        yield bus
-    finally:
-        await bus.close()
 
 
 async def read_between(bus: Bus, start: Positions, ends: Positions) -> AsyncGenerator[Record, None]:

@@ -65,3 +65,8 @@ class TaskSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True
     table: TableSettings = field(default_factory=TableSettings)
     mnist: MnistSettings = field(default_factory=MnistSettings)
     privacy: PrivacySettings | None = None
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of these settings that are not at their defaults."""
+        defaults = TaskSettings()
+        return [name for name in names if getattr(self, name) != getattr(defaults, name)]

@@ -32,7 +32,7 @@ from dppfl.chaincode_adapter.replicated import ArbitratedLedger
 from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
 from dppfl.identity.agent_folder import AgentFolder
 from dppfl.protocol.contract.chain import Chain
-from dppfl.runtime.mirror import up_to_date
+from dppfl.runtime.log_copy import up_to_date
 from dppfl.runtime.reading import LedgerReader
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.scenario import parse_scenario
@@ -169,7 +169,7 @@ async def test_clients_are_enrolled_and_revoked_during_a_run(kafka, tmp_path):
 async def test_an_ended_run_goes_on_in_any_order_even_without_its_state(
     kafka, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("dppfl.runtime.deployed.orders.RECORDING_WAIT_S", 0)
+    monkeypatch.setattr("dppfl.runtime.orders.RECORDING_WAIT_S", 0)
     root = init(tmp_path, kafka.url)
     await run_to_end(root)
     await run_to_end(root, ["client-0"])

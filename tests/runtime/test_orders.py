@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dppfl.agents.base import Now, Submit
 from dppfl.agents.committer import Committer
 from dppfl.bus.disk import DiskBus, read_records, topic_path
-from dppfl.runtime.deployed import orders
+from dppfl.runtime import orders
 from dppfl.runtime.reading import LedgerReader
 from dppfl.schemas.wire.decisions import Skip
 from dppfl.schemas.wire.envelope import parse
@@ -50,7 +50,7 @@ class Run(History):
         assert self.state.standing.ending is ending
 
     @contextlib.asynccontextmanager
-    async def desk(self, *_):
+    async def open_as_operator(self, *_):
         bus = DiskBus(self.log)
         await bus.start()
         try:
@@ -83,7 +83,7 @@ def replace_standing(chain, **changes):
 def run(tmp_path, monkeypatch):
     made = Run(tmp_path)
     made.next("open")
-    monkeypatch.setattr(orders, "_desk", made.desk)
+    monkeypatch.setattr(orders, "_open_as_operator", made.open_as_operator)
     monkeypatch.setattr(orders, "RECORDING_WAIT_S", 0)
     return made
 

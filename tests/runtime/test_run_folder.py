@@ -15,8 +15,7 @@ from core_tasks import adding, run
 from safetensors.numpy import load_file
 
 import dppfl
-from dppfl.runtime.local import run as local_run
-from dppfl.runtime.mirror import up_to_date
+from dppfl.runtime.log_copy import up_to_date
 from dppfl.storage.files import unfinished_path, write_atomically
 
 TASK = """
@@ -148,7 +147,7 @@ def test_a_copy_needs_its_own_keys_and_a_moved_run_keeps_its_own(tmp_path):
 
 def test_a_stop_while_saving_loses_nothing(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(local_run, "save_model", lambda *_: 1 / 0)
+        patch.setattr("dppfl.runtime.result.save_model", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             run(adding(lambda _: 1), tmp_path, rounds=2)
     result = run(adding(lambda _: 1), tmp_path, rounds=2)

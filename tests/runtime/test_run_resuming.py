@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import dppfl
 from dppfl.agents.jobs.vector_jobs import Unmask
-from dppfl.runtime.deployed.orders import give_order
+from dppfl.runtime.orders import give_order
 from dppfl.schemas.wire.decisions import Revoke
 
 

@@ -14,7 +14,9 @@ from dppfl.schemas.errors import DppflError, RunError
 
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+ROLES = click.Choice(["client", "member", "coordinator", "committer", "broker", "bridge"], False)
 
+operator_argument = click.argument("folder", metavar="DIR/operator", type=FOLDER)
 set_option = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any other setting."
 )

@@ -18,7 +18,7 @@ def command(folder: Path, private: str | None) -> None:
     update. The audit lists every abandonment.
     """
     from dppfl.protocol.contract.state import State
-    from dppfl.runtime.deployed.orders import give_order
+    from dppfl.runtime.orders import give_order
     from dppfl.schemas.errors import InputError
     from dppfl.schemas.wire.decisions import Abandon
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from dppfl.cli.deployment._shared import FOLDER
+from dppfl.cli.deployment._shared import operator_argument
 
 
 @click.command("amend", short_help="Change a deployed run's rounds or deadlines.")
-@click.argument("folder", metavar="DIR/operator", type=FOLDER)
+@operator_argument
 @click.option("--rounds", type=click.IntRange(1, 1_000_000), metavar="N", help="Rounds in all.")
 @click.option("--stop", is_flag=True, help="End the run with the round that is under way.")
 @click.option(
@@ -24,7 +24,7 @@ def command(folder: Path, rounds: int | None, stop: bool, deadlines: tuple[str, 
 
     from dppfl.identity.agent_folder import authority_in, operator_folder
     from dppfl.protocol.contract.state import State
-    from dppfl.runtime.deployed.orders import give_order
+    from dppfl.runtime.orders import give_order
     from dppfl.schemas.errors import InputError
     from dppfl.schemas.settings.reading import convert_settings, parse_assignments
     from dppfl.schemas.wire.decisions import Amend, Order, Retime, Stop

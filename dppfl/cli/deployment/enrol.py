@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from dppfl.cli.deployment._shared import FILE, FOLDER, writing
+from dppfl.cli.deployment._shared import FILE, FOLDER, operator_argument, writing
 
 
 @click.command("enrol", short_help="Add clients to a deployed run.")
-@click.argument("folder", metavar="DIR/operator", type=FOLDER)
+@operator_argument
 @click.argument("requests", nargs=-1, type=FILE)
 @click.option("--name", "names", multiple=True, help="Enrol this client with a key made here.")
 @click.option("--out", type=FOLDER, help="Where the new folders go.  [default: DIR]")
@@ -32,7 +32,7 @@ def command(
     from dppfl.identity.agent_folder import AgentFolder, authority_in, operator_folder
     from dppfl.identity.enrolment import Applicant
     from dppfl.runtime.deployed.founding import furnish
-    from dppfl.runtime.deployed.orders import give_order
+    from dppfl.runtime.orders import give_order
     from dppfl.runtime.task.frozen_weights import copy_if_small
     from dppfl.schemas.errors import InputError
     from dppfl.schemas.settings.fabric_file import read_fabric_settings

@@ -4,12 +4,11 @@ from pathlib import Path
 
 import click
 
-from dppfl.cli.deployment._shared import FILE, FOLDER, writing
-from dppfl.cli.deployment.request import ROLES
+from dppfl.cli.deployment._shared import FILE, ROLES, operator_argument, writing
 
 
 @click.command("issue", short_help="Sign a broker's or a bridge's certificate, or renew any.")
-@click.argument("folder", metavar="DIR/operator", type=FOLDER)
+@operator_argument
 @click.argument("request", type=FILE)
 @click.option("--role", required=True, type=ROLES, help="The role that you expect it to ask for.")
 @click.option(

@@ -4,9 +4,7 @@ from pathlib import Path
 
 import click
 
-from dppfl.cli.deployment._shared import writing
-
-ROLES = click.Choice(["client", "member", "coordinator", "committer", "broker", "bridge"], False)
+from dppfl.cli.deployment._shared import ROLES, writing
 
 
 @click.command("request", short_help="Make a party's own key, and a signing request for it.")

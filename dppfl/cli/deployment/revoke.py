@@ -4,17 +4,17 @@ from pathlib import Path
 
 import click
 
-from dppfl.cli.deployment._shared import FOLDER
+from dppfl.cli.deployment._shared import operator_argument
 
 
 @click.command("revoke", short_help="Remove a client from a deployed run.")
-@click.argument("folder", metavar="DIR/operator", type=FOLDER)
+@operator_argument
 @click.argument("client")
 def command(folder: Path, client: str) -> None:
     """Revoke CLIENT on the ledger, for good. A round that is already sealed still counts it."""
     from dppfl.identity.agent_folder import authority_in, operator_folder
     from dppfl.protocol.contract.state import State
-    from dppfl.runtime.deployed.orders import give_order
+    from dppfl.runtime.orders import give_order
     from dppfl.schemas.errors import InputError
     from dppfl.schemas.wire.decisions import Revoke
     from dppfl.schemas.wire.primitives import Role

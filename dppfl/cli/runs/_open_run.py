@@ -11,7 +11,7 @@ from dppfl.audit.log_files import LEDGER_FIRST, StoredVectors, run_folder
 from dppfl.audit.trust import Trust, read_checkpoint
 from dppfl.identity.agent_folder import AgentFolder
 from dppfl.protocol.contract.chain import Chain
-from dppfl.runtime.mirror import up_to_date
+from dppfl.runtime.log_copy import up_to_date
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_EVENT_BYTES
 from dppfl.schemas.wire.topics import Topic

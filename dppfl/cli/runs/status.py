@@ -18,7 +18,7 @@ def command(run: str, as_json: bool) -> None:
     """
     from dppfl.cli.runs._open_run import open_run
     from dppfl.report.status import read_status
-    from dppfl.runtime.mirror import up_to_date
+    from dppfl.runtime.log_copy import up_to_date
     from dppfl.schemas.wire.topics import Topic
 
     with open_run(run, [Topic.LEDGER]) as folder:

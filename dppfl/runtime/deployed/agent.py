@@ -19,15 +19,15 @@ from dppfl.identity.agent_folder import AgentFolder
 from dppfl.learning.load import description_of, load_task
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
-from dppfl.protocol.model import Model
-from dppfl.protocol.secure_sum.vectors import read_whole
 from dppfl.report.summary import RoundSummary
 from dppfl.report.words import Measure
 from dppfl.runtime.agent_factory import make_agent
+from dppfl.runtime.connect import fabric_ledger, remote_bus
 from dppfl.runtime.deployed.metrics import serving_metrics
 from dppfl.runtime.driver import Driver
-from dppfl.runtime.founding import Start, require_moved
-from dppfl.runtime.reading import LedgerReader, remote_bus
+from dppfl.runtime.founding import StartingModel
+from dppfl.runtime.reading import LedgerReader
+from dppfl.runtime.result import require_moved, save_result
 from dppfl.runtime.task.record import TaskRecord, settings_of
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.agent import AgentSettings
@@ -35,7 +35,6 @@ from dppfl.schemas.task import Task
 from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import Refusal
 from dppfl.storage.files import exclusive, make_private_folder
-from dppfl.storage.model_file import save_model
 from dppfl.storage.vector_folder import VectorFolder
 
 _ENROLMENT_POLL_S = 0.2
@@ -109,7 +108,7 @@ class DeployedAgent:
             task_seed=state.charter.terms.task_seed,
         )
         frozen_files = [self._folder.frozen_weights, self._folder.run.model]
-        self._frozen = Start.joining(self._task, state.charter, frozen_files).frozen
+        self._frozen = StartingModel.joining(self._task, state.charter, frozen_files).frozen
         if description := description_of(self._task):
             self._log.info("loaded the task", task=description)
         # A site's training is its own affair, so here a change is told and not refused.
@@ -126,19 +125,12 @@ class DeployedAgent:
 
     def _make_ledger(self, bus: Bus) -> Ledger | None:
         if self._settings.fabric is not None:
-            from dppfl.chaincode_adapter.fabric.extra import require_fabric_extra
-
-            require_fabric_extra()
-            from dppfl.chaincode_adapter.fabric.ledger import FabricLedger
-
-            return FabricLedger(self._settings.fabric, self._folder.federation)
+            return fabric_ledger(self._settings.fabric, self._folder.federation)
         if self._role is not Role.COMMITTER:
             return None
-        private = self._folder.private
-        database = EmbeddedLedger(private.ledger)
-        return ArbitratedLedger(
-            database, bus, self._signer, self._vectors, private.proposals_bookmark
-        )
+        database = EmbeddedLedger(self._folder.private.ledger)
+        bookmark = self._folder.private.proposals_bookmark
+        return ArbitratedLedger(database, bus, self._signer, self._vectors, bookmark)
 
     async def _make_agents(self, chain: Chain) -> Sequence[Agent]:
         driver, name = self._driver, self._signer.name
@@ -214,8 +206,7 @@ class DeployedAgent:
         assert standing.ending is not None
         path = self._folder.run.model
         if self._holds_model and standing.committed:
-            model = Model(state.layout, read_whole(self._vectors, standing.result))
-            save_model(path, model, state.charter.metadata, self._frozen)
+            save_result(path, state, self._vectors, self._frozen)
             self._log.info("saved the model", round=standing.result.round, path=str(path))
         if standing.ending.failed or not standing.committed:
             raise RunError(

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from dppfl.bus.address import parse_address
 from dppfl.identity.agent_folder import AgentFolder
 from dppfl.identity.authority import Authority, new_key
-from dppfl.identity.enrolment import BRIDGE, BROKER, Applicant
+from dppfl.identity.enrolment import AGENT_ROLES, BRIDGE, BROKER, Applicant
 from dppfl.learning.load import description_of, load_task
 from dppfl.protocol.contract.chain import Chain
 from dppfl.runtime.clock import unix_ms
-from dppfl.runtime.founding import Start, make_genesis, require_workable, standard_parties
+from dppfl.runtime.founding import StartingModel, make_genesis, require_workable, standard_parties
 from dppfl.runtime.task import frozen_weights
 from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
@@ -58,7 +58,7 @@ def found_deployment(
     trained = settings.initial_model if settings.table.validation else None
     schema = load_metadata(Path(trained)) if trained else None
     task = load_task(settings, clients=settings.clients, seed=settings.rules.seed, metadata=schema)
-    start = Start.founding(task, settings.initial_model)
+    start = StartingModel.founding(task, settings.initial_model)
     require_workable(settings.rules, settings.clients, task)
     if description := description_of(task):
         say(description)
@@ -123,21 +123,13 @@ def _parties(plan: Plan) -> list[Applicant]:
     return parties
 
 
-def _write_folders(root: Path, plan: Plan, parties: list[Applicant], start: Start) -> None:
+def _write_folders(root: Path, plan: Plan, parties: list[Applicant], start: StartingModel) -> None:
     settings, authority = plan.settings, Authority.create(new_key())
     certificates = {party.name: party.certificate(authority) for party in parties}
     [committer] = [party.name for party in parties if party.role == Role.COMMITTER]
-    make_private_folder(root / committer)
-    genesis = make_genesis(
-        authority,
-        [certificates[party.name] for party in parties if party.role not in (BROKER, BRIDGE)],
-        start,
-        VectorFolder(AgentFolder(root / committer).initial_model),
-        rules=settings.rules,
-        rounds=settings.rounds,
-        deadlines=settings.deadlines,
-        unix_ms=unix_ms(),
-    )
+    enrolled = [certificates[party.name] for party in parties if party.role in AGENT_ROLES]
+    vectors = VectorFolder(AgentFolder(make_private_folder(root / committer)).initial_model)
+    genesis = make_genesis(authority, enrolled, start, vectors, settings, unix_ms())
     try:
         Chain.begin(genesis)
     except RefusedError as refusal:
@@ -156,9 +148,7 @@ def _write_folders(root: Path, plan: Plan, parties: list[Applicant], start: Star
     if start.frozen:
         save_weights(operator.frozen_weights, start.frozen)
 
-    on_kafka = settings.clients - (
-        settings.clients if plan.mqtt_clients is None else plan.mqtt_clients
-    )
+    on_kafka = 0 if plan.mqtt_clients is None else settings.clients - plan.mqtt_clients
     counts: Counter[str] = Counter()
     for party in parties:
         folder = AgentFolder(root / party.name)

@@ -13,7 +13,8 @@ from dppfl.identity.authority import Authority, new_key
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import Charter, State
 from dppfl.runtime.clock import unix_ms
-from dppfl.runtime.founding import Start, make_genesis, standard_parties
+from dppfl.runtime.connect import OpeningBus, disk_bus, remote_bus
+from dppfl.runtime.founding import StartingModel, make_genesis, standard_parties
 from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.reading import flattened, read_toml
@@ -53,7 +54,13 @@ class LocalFederation:
     folder: RunFolder
     private: PrivateFolder
     genesis: bytes
+    fingerprint: bytes
     signers: dict[str, Signer]  # The operator's too.
+
+    def open_bus(self, settings: Settings) -> OpeningBus:
+        if settings.bus is None:
+            return disk_bus(self.folder.log)
+        return remote_bus(settings.bus, self.fingerprint, settings.broker)
 
 
 def saved_settings(folder: RunFolder) -> dict[str, Any]:
@@ -113,7 +120,7 @@ def _private_folder(folder: RunFolder, private: str | None, federation: bytes) -
     return PrivateFolder(root / federation.hex()[:16])
 
 
-def found(folder: RunFolder, settings: Settings, start: Start) -> LocalFederation:
+def found(folder: RunFolder, settings: Settings, start: StartingModel) -> LocalFederation:
     """The genesis is written last, so a founding that was cut short is simply done again."""
     if folder.ledger.exists() or any(folder.log.glob("*.log")):
         raise InputError(f"{folder.root} holds a log but has lost {folder.genesis.name}")
@@ -132,16 +139,8 @@ def found(folder: RunFolder, settings: Settings, start: Start) -> LocalFederatio
     write_atomically(private.identities, pack(_Identities(1, raw)), 0o600)
     if start.has_few_frozen_weights:
         save_weights(private.frozen_weights, start.frozen)
-    genesis = make_genesis(
-        authority,
-        certificates,
-        start,
-        VectorFolder(folder.vectors),
-        rules=settings.rules,
-        rounds=settings.rounds,
-        deadlines=settings.deadlines,
-        unix_ms=unix_ms(),
-    )
+    vectors = VectorFolder(folder.vectors)
+    genesis = make_genesis(authority, certificates, start, vectors, settings, unix_ms())
     write_atomically(folder.genesis, genesis)
     return reopen(folder, settings.private)
 
@@ -177,7 +176,7 @@ def reopen(folder: RunFolder, private_root: str | None) -> LocalFederation:
         name: Signer(federation, name, Ed25519PrivateKey.from_private_bytes(key))
         for name, key in identities.keys.items()
     }
-    return LocalFederation(folder, private, genesis, signers)
+    return LocalFederation(folder, private, genesis, federation, signers)
 
 
 def _claim_keys(private: PrivateFolder, folder: RunFolder, genesis: bytes) -> None:

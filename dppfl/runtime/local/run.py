@@ -1,30 +1,30 @@
 """A whole federation in one process."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from dppfl.agents.base import Agent, Note
 from dppfl.agents.coordinator import Coordinator
 from dppfl.agents.dropout import injected_dropouts
-from dppfl.bus.disk import DiskBus
 from dppfl.bus.interface import Bus
-from dppfl.chaincode_adapter.fabric.extra import require_fabric_extra
 from dppfl.chaincode_adapter.interface import Ledger
 from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.model import Model
-from dppfl.protocol.secure_sum.vectors import read_whole
 from dppfl.runtime.agent_factory import make_agent
 from dppfl.runtime.clock import unix_ms
+from dppfl.runtime.connect import fabric_ledger
 from dppfl.runtime.driver import Driver
-from dppfl.runtime.founding import Start
+from dppfl.runtime.founding import StartingModel
 from dppfl.runtime.local.folder import LocalFederation, disk_warning, save_settings
 from dppfl.runtime.local.history import History, PastRound
+from dppfl.runtime.log_copy import copy_log
 from dppfl.runtime.reading import LedgerReader
+from dppfl.runtime.result import save_result
 from dppfl.runtime.task.record import TaskRecord, settings_of
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.run import Settings
@@ -32,8 +32,7 @@ from dppfl.schemas.task import Task
 from dppfl.schemas.wire.decisions import Amend, Order, Retime
 from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import OPERATOR, Role
-from dppfl.schemas.wire.topics import Topic
-from dppfl.storage.model_file import save_model
+from dppfl.schemas.wire.topics import LOGGED_TOPICS, Topic
 from dppfl.storage.vector_folder import VectorFolder
 
 
@@ -56,38 +55,13 @@ class Outcome:
     rounds: list[PastRound]
 
 
-def make_ledger(federation: LocalFederation, settings: Settings, verifier: Verifier) -> Ledger:
-    if settings.fabric is None:
-        return EmbeddedLedger(federation.folder.ledger, verifier)
-    require_fabric_extra()
-    from dppfl.chaincode_adapter.fabric.ledger import FabricLedger
-
-    return FabricLedger(settings.fabric, federation.signers[OPERATOR].federation)
-
-
-@contextlib.asynccontextmanager
-async def open_bus(federation: LocalFederation, settings: Settings) -> AsyncIterator[Bus]:
-    if settings.bus is not None:
-        from dppfl.runtime.mirror import mirrored_bus
-
-        async with mirrored_bus(federation, settings) as remote:
-            yield remote
-        return
-    bus = DiskBus(federation.folder.log)
-    try:
-        await bus.start()
-        yield bus
-    finally:
-        await bus.close()
-
-
 class LocalRun:
     def __init__(
         self,
         federation: LocalFederation,
         settings: Settings,
         task: Task,
-        start: Start,
+        start: StartingModel,
         observer: Observer,
     ) -> None:
         self._federation, self._settings, self._observer = federation, settings, observer
@@ -99,8 +73,11 @@ class LocalRun:
     async def run(self) -> Outcome:
         federation, settings, verifier = self._federation, self._settings, Verifier()
         async with contextlib.AsyncExitStack() as stack:
-            bus = await stack.enter_async_context(open_bus(federation, settings))
-            ledger = make_ledger(federation, settings, verifier)
+            bus = await stack.enter_async_context(federation.open_bus(settings))
+            if settings.fabric is None:
+                ledger: Ledger = EmbeddedLedger(federation.folder.ledger, verifier)
+            else:
+                ledger = fabric_ledger(settings.fabric, federation.fingerprint)
             await ledger.start()
             stack.push_async_callback(ledger.close)
             driver = Driver(
@@ -122,9 +99,9 @@ class LocalRun:
                 on_note=self._observer.noted,
             )
             state = await driver.run()
-        model = Model(state.layout, read_whole(self._vectors, state.standing.result))
-        if state.standing.committed:
-            save_model(federation.folder.model, model, state.charter.metadata, self._start.frozen)
+            if settings.bus is not None:  # The run's folder gets the broker's whole log.
+                await copy_log(bus, federation.folder, federation.genesis, LOGGED_TOPICS)
+        model = save_result(federation.folder.model, state, self._vectors, self._start.frozen)
         if state.standing.ending and state.standing.rounds != settings.rounds:
             raise RunError(
                 f"the run ended before the order for {settings.rounds} rounds took effect:"

@@ -17,9 +17,10 @@ from dppfl.bus.address import parse_address
 from dppfl.identity.agent_folder import AgentFolder
 from dppfl.identity.enrolment import BROKER
 from dppfl.protocol.contract.chain import Chain
+from dppfl.runtime.connect import remote_bus
 from dppfl.runtime.deployed.founding import Plan, found_deployment
-from dppfl.runtime.deployed.orders import give_order
-from dppfl.runtime.reading import LedgerReader, remote_bus
+from dppfl.runtime.orders import give_order
+from dppfl.runtime.reading import LedgerReader
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.limits import MAX_ROUNDS
 from dppfl.schemas.settings.bus import BusSettings

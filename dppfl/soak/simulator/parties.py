@@ -28,12 +28,10 @@ class Parties:
         genesis = founding.make_genesis(
             self._authority,
             [self.certify(name, role) for name, role in parties.items()],
-            founding.Start.of(task),
+            founding.StartingModel.of(task),
             self.initial,
-            rules=scenario.rules,
-            rounds=scenario.rounds,
-            deadlines=scenario.deadlines,
-            unix_ms=FOUNDED_MS,
+            scenario,
+            FOUNDED_MS,
         )
         self.genesis = parse(genesis)
 

@@ -3,20 +3,20 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import structlog
 
 from dppfl.agents.node.chunks import Assembler
-from dppfl.bus.disk import DiskBus
 from dppfl.bus.interface import Bus
 from dppfl.identity.agent_folder import operator_folder
 from dppfl.protocol.contract.certificates import read_certificate
 from dppfl.protocol.contract.chain import Chain
-from dppfl.runtime.local.folder import LocalFederation, saved_settings
-from dppfl.runtime.reading import read_between, remote_bus
+from dppfl.runtime.connect import disk_bus, remote_bus
+from dppfl.runtime.local.folder import saved_settings
+from dppfl.runtime.reading import read_between
 from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.reading import parse_settings
@@ -24,7 +24,7 @@ from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.wire.decisions import Enrol
 from dppfl.schemas.wire.envelope import Event, pack, parse, unpack
 from dppfl.schemas.wire.events import Entry, vector_sent_with
-from dppfl.schemas.wire.primitives import OPERATOR, Frozen, Role, VectorRef
+from dppfl.schemas.wire.primitives import Frozen, Role, VectorRef
 from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
 from dppfl.schemas.wire.topics import LOGGED_TOPICS, Partition, Record, Topic
 from dppfl.storage.agent_layout import is_agent_folder
@@ -86,30 +86,18 @@ def _unfinished_run(folder: RunFolder) -> Settings | None:
     return parse_settings(saved_settings(folder))
 
 
-@contextlib.asynccontextmanager
-async def mirrored_bus(federation: LocalFederation, settings: Settings) -> AsyncIterator[Bus]:
-    """The broker of a run in one process. When the run stops, its folder gets the whole log."""
-    assert settings.bus is not None
-    folder, fingerprint = federation.folder, federation.signers[OPERATOR].federation
-    async with remote_bus(settings.bus, fingerprint, settings.broker) as bus:
-        yield bus
-        await copy_log(bus, folder, federation.genesis, LOGGED_TOPICS)
-
-
 async def copy_log(bus: Bus, folder: RunFolder, genesis: bytes, topics: Collection[Topic]) -> None:
     folder.log.mkdir(parents=True, exist_ok=True)
-    async with contextlib.AsyncExitStack() as stack:
-        await asyncio.to_thread(stack.enter_context, exclusive(folder.log, wait=True))
-        disk = DiskBus(folder.log)
-        stack.push_async_callback(disk.close)
-        await disk.start()
-        await _Copy(bus, disk, folder, genesis).run(topics)
+    with contextlib.ExitStack() as lock:  # One copier at a time.
+        await asyncio.to_thread(lock.enter_context, exclusive(folder.log, wait=True))
+        async with disk_bus(folder.log) as disk:
+            await _Copy(bus, disk, folder, genesis).run(topics)
 
 
 class _Copy:
     """Keeps what the federation's parties signed. Judging it is left to the audit."""
 
-    def __init__(self, bus: Bus, disk: DiskBus, folder: RunFolder, genesis: bytes) -> None:
+    def __init__(self, bus: Bus, disk: Bus, folder: RunFolder, genesis: bytes) -> None:
         self._bus, self._disk = bus, disk
         self._path = folder.copy_progress
         self._vectors = VectorFolder(folder.vectors)

@@ -8,15 +8,15 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from dppfl.agents.node.chunks import records_for
-from dppfl.bus.disk import DiskBus
 from dppfl.bus.interface import Bus
 from dppfl.identity.agent_folder import authority_in, operator_folder
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.runtime.clock import unix_ms
+from dppfl.runtime.connect import remote_bus
 from dppfl.runtime.local import folder as local_folder
-from dppfl.runtime.reading import LedgerReader, load_bookmark, remote_bus
+from dppfl.runtime.reading import LedgerReader, load_bookmark
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.reading import parse_settings
 from dppfl.schemas.wire.decisions import Order
@@ -42,7 +42,7 @@ def give_order(
     """Send the order that `draft` makes of the state and a number. Returns what became of it."""
 
     async def give() -> str:
-        async with _desk(path, private) as (bus, reader, signer):
+        async with _open_as_operator(path, private) as (bus, reader, signer):
             for attempt in itertools.count():
                 await reader.chain()
                 chain = await reader.with_waiting_orders()
@@ -89,33 +89,25 @@ async def _fate(reader: LedgerReader, order: Event[Order]) -> str | None:
 
 
 @contextlib.asynccontextmanager
-async def _desk(path: Path, private: str | None) -> AsyncIterator[tuple[Bus, LedgerReader, Signer]]:
-    run = RunFolder(path)
-    if not run.settings.is_file():
-        if private is not None:
-            raise InputError(f"--private is for the folder of a `dppfl run`, and {path} is none")
-        folder = operator_folder(path)
-        signer, settings = authority_in(folder).signer, folder.command_settings()
-        with exclusive(folder.root):
-            async with remote_bus(settings.bus, folder.federation, settings.broker) as bus:
-                make_private_folder(folder.private.root)
-                file = folder.private.bookmark
-                bookmark = load_bookmark(file, folder.genesis)
-                reader = LedgerReader(bus, bookmark.chain, bookmark.positions)
-                file.write_bytes(bookmark.at(await reader.chain()))
-                yield bus, reader, signer
+async def _open_as_operator(
+    path: Path, private: str | None
+) -> AsyncIterator[tuple[Bus, LedgerReader, Signer]]:
+    if (run := RunFolder(path)).settings.is_file():
+        with exclusive(path):
+            saved = parse_settings(local_folder.saved_settings(run))
+            federation = local_folder.reopen(RunFolder(path.resolve()), private)
+            async with federation.open_bus(saved) as bus:
+                reader = LedgerReader(bus, Chain.begin(federation.genesis))
+                yield bus, reader, federation.signers[OPERATOR]
         return
-    async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(exclusive(path))
-        saved = parse_settings(local_folder.saved_settings(run))
-        federation = local_folder.reopen(RunFolder(path.resolve()), private)
-        signer = federation.signers[OPERATOR]
-        if saved.bus:
-            bus = await stack.enter_async_context(
-                remote_bus(saved.bus, signer.federation, saved.broker)
-            )
-        else:
-            bus = DiskBus(run.log)
-            stack.push_async_callback(bus.close)
-            await bus.start()
-        yield bus, LedgerReader(bus, Chain.begin(federation.genesis)), signer
+    if private is not None:
+        raise InputError(f"--private is for the folder of a `dppfl run`, and {path} is none")
+    folder = operator_folder(path)
+    signer, settings = authority_in(folder).signer, folder.command_settings()
+    with exclusive(folder.root):
+        async with remote_bus(settings.bus, folder.federation, settings.broker) as bus:
+            make_private_folder(folder.private.root)
+            bookmark = load_bookmark(folder.private.bookmark, folder.genesis)
+            reader = LedgerReader(bus, bookmark.chain, bookmark.positions)
+            folder.private.bookmark.write_bytes(bookmark.at(await reader.chain()))
+            yield bus, reader, signer
