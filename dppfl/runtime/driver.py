@@ -21,8 +21,7 @@ from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.secure_sum.vectors import VectorError
 from dppfl.runtime.clock import PatientClock
-from dppfl.runtime.reading import load_bookmark
-from dppfl.runtime.seek import COMMITS, position_of_model
+from dppfl.runtime.reading import COMMITS, load_bookmark, position_of_model
 from dppfl.runtime.workers import Workers
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.wire.reasons import RefusedError

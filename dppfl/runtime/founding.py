@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from dppfl.identity.authority import Authority
 from dppfl.learning.user_task import blame
@@ -42,7 +43,7 @@ class StartingModel:
     score_name: str = UNNAMED
 
     @classmethod
-    def founding(cls, task: tasks.Task, initial_model: str | None = None) -> "StartingModel":
+    def founding(cls, task: tasks.Task, initial_model: str | None = None) -> Self:
         """With what only the founder asks of a task."""
         start = cls.of(task)
         if initial_model is not None:
@@ -51,7 +52,7 @@ class StartingModel:
         return replace(start, score_name=_score_name(task))
 
     @classmethod
-    def of(cls, task: tasks.Task) -> "StartingModel":
+    def of(cls, task: tasks.Task) -> Self:
         for method in ("initial_weights", "train"):
             if not callable(getattr(task, method, None)):
                 raise InputError(
@@ -69,9 +70,7 @@ class StartingModel:
         return cls(Model.of(Layout.of(weights, buffers), weights), frozen, metadata)
 
     @classmethod
-    def joining(
-        cls, task: tasks.Task, charter: Charter, frozen_files: Sequence[Path]
-    ) -> "StartingModel":
+    def joining(cls, task: tasks.Task, charter: Charter, frozen_files: Sequence[Path]) -> Self:
         """Refuses a task other than the one that the federation was founded with."""
         start = cls.of(task)
         ours, theirs = set(start.model.layout.tensors), set(charter.tensors)

@@ -1,4 +1,4 @@
-"""Reading a bus up to a given point, and the ledger and the operator's orders from it."""
+"""Reading a bus up to a given point, and finding the ledger, orders and models on it."""
 
 import contextlib
 from collections.abc import AsyncGenerator
@@ -6,16 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from dppfl.agents.node.bookmark import Bookmark
-from dppfl.agents.node.chunks import Assembler
+from dppfl.agents.node.chunks import Assembler, is_chunk
 from dppfl.agents.node.intake import Intake
 from dppfl.bus.interface import Bus
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.schemas.wire.decisions import Order
 from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.events import NewModel
 from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.schemas.wire.topics import Partition, Positions, Record, Topic
 from dppfl.storage.vector_folder import VectorFolder
+
+COMMITS = (Topic.COMMIT, 0)
 
 
 async def read_between(bus: Bus, start: Positions, ends: Positions) -> AsyncGenerator[Record, None]:
@@ -29,6 +32,30 @@ async def read_between(bus: Bus, start: Positions, ends: Positions) -> AsyncGene
                     if record.next_position >= ends[record.partition]:
                         behind.remove(record.partition)
                     yield record
+
+
+async def position_of_model(bus: Bus, intake: Intake, start: int) -> int:
+    """Where the oldest model that is still needed lies, so that a newcomer skips those before it.
+
+    A broker's positions count records.
+    """
+    model = intake.chain.state.standing.result  # The current model is this one, or follows it.
+    if model.round == 0:
+        return start
+    end = (await bus.ends([Topic.COMMIT]))[COMMITS]
+    span = 2 * (model.chunks + 1)
+    while end - start > 2 * span:
+        tail = read_between(bus, {COMMITS: end - span}, {COMMITS: end})
+        async with contextlib.aclosing(tail) as records:
+            async for record in records:
+                event = (
+                    None if is_chunk(record.value) else intake.screen(Topic.COMMIT, record.value)
+                )
+                # An earlier header is no use: with two committers, it may follow the wanted one.
+                if event is not None and event.payload == NewModel(model):
+                    return record.position
+        span *= 4
+    return start
 
 
 def load_bookmark(path: Path, genesis: bytes) -> Bookmark:

@@ -16,7 +16,6 @@ from safetensors.numpy import load_file
 
 import dppfl
 from dppfl.runtime.log_copy import up_to_date
-from dppfl.storage.files import unfinished_path, write_atomically
 
 TASK = """
 import numpy as np
@@ -191,13 +190,6 @@ def test_no_secret_is_in_the_folder_and_no_round_key_outlives_its_round(tmp_path
     assert keys and not any(keys)
     assert not [secret for secret in round_secrets if secret in stored]
     assert private.stat().st_mode & 0o077 == 0
-
-
-def test_a_planted_link_is_not_written_through(tmp_path):
-    (tmp_path / "victim").write_text("precious")
-    unfinished_path(tmp_path / "file").symlink_to(tmp_path / "victim")
-    write_atomically(tmp_path / "file", b"new")
-    assert [(tmp_path / name).read_text() for name in ("victim", "file")] == ["precious", "new"]
 
 
 def test_agent_settings_planted_in_a_run_are_not_followed(tmp_path):

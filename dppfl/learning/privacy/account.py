@@ -8,7 +8,7 @@ skipped costs a little more noise later instead of ending the run early.
 """
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +35,9 @@ class _Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     updates: int
 
 
+_account = partial(_Stored, formats.PRIVACY_ACCOUNT)
+
+
 class PrivacyAccount:
     def __init__(
         self, folder: Path, budget: PrivacySettings, recorded: PrivacyRecord | None = None
@@ -56,12 +59,9 @@ class PrivacyAccount:
 
     def charge(self, *, sample_rate: float, steps: int, updates_left: int) -> float:
         """Pay for one update of `steps` steps, durably, and return the noise that it must have."""
-        stored = self._read() or _Stored(
-            formats.PRIVACY_ACCOUNT,
-            best_order(self._budget, sample_rate, steps * updates_left),
-            0.0,
-            0,
-        )
+        stored = self._read()
+        if stored is None:
+            stored = _account(best_order(self._budget, sample_rate, steps * updates_left), 0.0, 0)
         total = _total_divergence(self._budget, stored.order)
         left = total - stored.divergence
         noise = None
@@ -74,7 +74,7 @@ class PrivacyAccount:
                 + (f", and its account lists {stored.updates} updates" if stored.updates else "")
             )
         divergence = stored.divergence + _divergence(noise, stored.order, sample_rate, steps)
-        self._write(_Stored(formats.PRIVACY_ACCOUNT, stored.order, divergence, stored.updates + 1))
+        self._write(_account(stored.order, divergence, stored.updates + 1))
         return noise
 
     def _read(self) -> _Stored | None:
@@ -90,10 +90,8 @@ class PrivacyAccount:
             )
         divergence = recorded.epsilon - conversion_cost(order, recorded.delta)
         if stored is None or stored.order != order:
-            return _Stored(formats.PRIVACY_ACCOUNT, order, divergence, 0)
-        return _Stored(
-            formats.PRIVACY_ACCOUNT, order, max(divergence, stored.divergence), stored.updates
-        )
+            return _account(order, divergence, 0)
+        return _account(order, max(divergence, stored.divergence), stored.updates)
 
     def _read_file(self) -> _Stored | None:
         try:
