@@ -64,17 +64,10 @@ class Endorsed(NamedTuple):
     payload: bytes  # The transaction, which lacks only the caller's signature.
 
 
-class Checkpoint(NamedTuple):
-    """Where a stream of events starts: in `block`, or after a transaction if one is named."""
-
-    block: int = 0
-    transaction_id: str = ""
-
-
 class Event(NamedTuple):
     name: str
     payload: bytes
-    checkpoint: Checkpoint  # Resumes just after this event.
+    transaction_id: str
 
 
 class Gateway:
@@ -82,6 +75,7 @@ class Gateway:
 
     def __init__(self, settings: FabricSettings) -> None:
         self._settings = settings
+        self._where = f"Fabric peer {settings.peer} (channel {settings.channel})"
         self._identity = FabricIdentity.load(settings.organisation, Path(settings.msp))
         key = certificate = None
         self._tls_fingerprint = b""
@@ -134,45 +128,30 @@ class Gateway:
         )
         await self._call("Submit", request)
 
-    async def commit_status(self, transaction_id: str, wait_s: float = math.inf) -> str:
-        """Wait for the peer's verdict on a transaction: "VALID", or why it is not."""
-        request = gateway_pb2.CommitStatusRequest(
-            transaction_id=transaction_id,
-            channel_id=self._settings.channel,
-            identity=self._identity.creator,
-        ).SerializeToString()
-        signed = gateway_pb2.SignedCommitStatusRequest(
-            request=request, signature=self._identity.sign(request)
-        )
-        response = await self._call("CommitStatus", signed, wait_s)
-        return str(transaction_pb2.TxValidationCode.Name(response.result))
-
     async def commit(self, endorsed: Endorsed, wait_s: float = math.inf) -> None:
         """Submit a transaction, and fail unless the peer finds it valid."""
         await self.submit(endorsed)
-        status = await self.commit_status(endorsed.transaction_id, wait_s)
+        request = gateway_pb2.CommitStatusRequest(transaction_id=endorsed.transaction_id)
+        signed = gateway_pb2.SignedCommitStatusRequest(**self._signed(request))
+        response = await self._call("CommitStatus", signed, wait_s)
+        status = transaction_pb2.TxValidationCode.Name(response.result)
         if status != "VALID":
             raise FabricError(f"{self._where} marked the transaction {status}", may_be_a_race=True)
 
-    async def events(self, start: Checkpoint) -> AsyncGenerator[Event, None]:
+    async def events(self, after_transaction_id: str) -> AsyncGenerator[Event, None]:
         """Follow the events of the chaincode's valid transactions, until the stream breaks."""
         request = gateway_pb2.ChaincodeEventsRequest(
-            channel_id=self._settings.channel,
             chaincode_id=self._settings.chaincode,
-            identity=self._identity.creator,
-            start_position={"specified": {"number": start.block}},
-            after_transaction_id=start.transaction_id,
-        ).SerializeToString()
-        stream = self._gateway.ChaincodeEvents(
-            gateway_pb2.SignedChaincodeEventsRequest(
-                request=request, signature=self._identity.sign(request)
-            )
+            after_transaction_id=after_transaction_id,
+            # The peer starts at that transaction's block, and here only if it lacks that block.
+            start_position={"specified": {"number": 0}},
         )
-        with self._reading(stream, "ChaincodeEvents"):
+        signed = gateway_pb2.SignedChaincodeEventsRequest(**self._signed(request))
+        stream = self._gateway.ChaincodeEvents(signed)
+        with self._awaiting(stream, "ChaincodeEvents"):
             async for block in stream:
                 for event in block.events:
-                    after = Checkpoint(block.block_number, event.tx_id)
-                    yield Event(event.event_name, event.payload, after)
+                    yield Event(event.event_name, event.payload, event.tx_id)
         raise FabricError(f"{self._where} ended the stream of events")
 
     async def blocks(self) -> AsyncGenerator[Any, None]:
@@ -185,7 +164,7 @@ class Gateway:
         stream = events_pb2_grpc.DeliverStub(self._connection).Deliver(
             iter([self._envelope(payload.SerializeToString())])
         )
-        with self._reading(stream, "Deliver"):
+        with self._awaiting(stream, "Deliver"):
             async for response in stream:
                 if response.HasField("block"):
                     yield response.block
@@ -195,10 +174,6 @@ class Gateway:
                     status = common_pb2.Status.Name(response.status)
                     raise FabricError(f"{self._where} refused to deliver blocks: {status}")
         raise FabricError(f"{self._where} ended the stream of blocks early")
-
-    @property
-    def _where(self) -> str:
-        return f"Fabric peer {self._settings.peer} (channel {self._settings.channel})"
 
     def _header(self, kind: int, extension: bytes = b"") -> tuple[str, Any]:
         nonce = secrets.token_bytes(24)
@@ -240,24 +215,29 @@ class Gateway:
         request.proposed_transaction.proposal_bytes = proposal
         request.proposed_transaction.signature = self._identity.sign(proposal)
 
+    def _signed(self, request: Any) -> dict[str, bytes]:
+        """The fields of a signed request about this channel, in the caller's name."""
+        request.channel_id, request.identity = self._settings.channel, self._identity.creator
+        serialised = request.SerializeToString()
+        return {"request": serialised, "signature": self._identity.sign(serialised)}
+
     def _envelope(self, payload: bytes) -> Any:
         return common_pb2.Envelope(payload=payload, signature=self._identity.sign(payload))
 
     async def _call(self, method: str, request: Any, timeout_s: float = math.inf) -> Any:
         timeout_s = min(timeout_s, self._settings.timeout_s)
-        try:
-            return await getattr(self._gateway, method)(request, timeout=timeout_s)
-        except grpc.aio.AioRpcError as error:
-            raise self._explain(method, error) from None
+        call = getattr(self._gateway, method)(request, timeout=timeout_s)
+        with self._awaiting(call, method):
+            return await call
 
     @contextmanager
-    def _reading(self, stream: grpc.aio.Call, method: str) -> Iterator[None]:
+    def _awaiting(self, call: grpc.aio.Call, method: str) -> Iterator[None]:
         try:
             yield
         except grpc.aio.AioRpcError as error:
             raise self._explain(method, error) from None
         finally:
-            stream.cancel()
+            call.cancel()
 
     def _explain(self, method: str, error: grpc.aio.AioRpcError) -> FabricError:
         """The gateway's own message only points to a trailer, which has each node's reason."""

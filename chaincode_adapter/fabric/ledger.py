@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import structlog
 
-from dppfl.chaincode_adapter.fabric.gateway import Checkpoint, Endorsed, FabricError, Gateway
+from dppfl.chaincode_adapter.fabric.gateway import Endorsed, FabricError, Gateway
 from dppfl.chaincode_adapter.fabric.ranges import Plan, Range
 from dppfl.chaincode_adapter.fabric.records import DECISION, Entry, Receipt, Status
 from dppfl.protocol.secure_sum.vectors import VectorError, VectorSource
@@ -87,19 +87,19 @@ class FabricLedger:
         return height
 
     async def decisions(self, start: int) -> AsyncGenerator[bytes, None]:
-        height, checkpoint = start, None
+        height, after = start, None
         while True:
             try:
-                if checkpoint is None:
+                if after is None:
                     # Events are resumed after a known transaction, not from the channel's start.
                     anchor = await self._entry(max(0, start - 1))
-                    checkpoint = Checkpoint(transaction_id=anchor.transaction_id)
+                    after = anchor.transaction_id
                     if start == 0:
                         height = 1
                         yield anchor.decision
-                async with aclosing(self._gateway.events(checkpoint)) as events:
+                async with aclosing(self._gateway.events(after)) as events:
                     async for event in events:
-                        self._outage, checkpoint = None, event.checkpoint
+                        self._outage, after = None, event.transaction_id
                         if event.name != self._federation:
                             continue
                         entry = unpack(event.payload, Entry)
