@@ -1,4 +1,4 @@
-"""What every ledger must do. The same tests run on the embedded ledger and on real Fabric."""
+"""What every ledger must do: the embedded one, and the chaincode in memory and on real Fabric."""
 
 import asyncio
 from contextlib import aclosing
@@ -7,7 +7,6 @@ import pytest
 from ledger_history import STEPS, History
 from msgspec.structs import replace
 
-from dppfl.chaincode_adapter.fabric.ledger import FabricLedger
 from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
 from dppfl.schemas.wire.reasons import Refusal, RefusedError
 
@@ -19,12 +18,12 @@ def history():
     return History()
 
 
-@pytest.fixture(params=["embedded", pytest.param("fabric", marks=pytest.mark.fabric)])
+@pytest.fixture(params=["embedded", "memory", pytest.param("fabric", marks=pytest.mark.fabric)])
 def make_ledger(request, history, tmp_path):
     if request.param == "embedded":
         return lambda: EmbeddedLedger(tmp_path / "ledger.sqlite")
-    settings = request.getfixturevalue("fabric").settings()
-    return lambda: FabricLedger(settings, history.federation)
+    channel = request.getfixturevalue(request.param)
+    return lambda: channel.ledger(history.federation)
 
 
 @pytest.fixture

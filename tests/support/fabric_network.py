@@ -1,5 +1,6 @@
 """A real Fabric network, started by the launcher that users run."""
 
+import json
 import os
 import random
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from dppfl.chaincode_adapter.fabric.gateway import FabricError, Gateway
 from dppfl.chaincode_adapter.fabric.ledger import FabricLedger
 from dppfl.schemas.settings.fabric_file import read_fabric_settings
 
@@ -36,11 +38,22 @@ class Network:
         """The launcher starts the node again a second later."""
         os.kill(int((self.folder / node / "pid").read_text()), signal.SIGKILL)
 
-    def peer_command(self, *arguments):
-        script = '. "$0/org1.env" && exec peer "$@"'
-        return subprocess.run(
-            ["sh", "-c", script, self.folder, *arguments], capture_output=True, text=True
+    def ledger(self, federation, party="org1"):
+        return FabricLedger(self.settings(party), federation)
+
+    def gateway(self, party="org1"):
+        return Gateway(self.settings(party))
+
+    def query(self, *arguments, hex=False):
+        """Through Fabric's own command, as the docs show it."""
+        script = '. "$0/org1.env" && exec peer chaincode query -C dppfl -n dppfl -c "$@"'
+        call = [json.dumps({"Args": arguments}), *(["--hex"] if hex else [])]
+        done = subprocess.run(
+            ["sh", "-c", script, self.folder, *call], capture_output=True, text=True
         )
+        if done.returncode:
+            raise FabricError(done.stderr)
+        return done.stdout.strip()
 
 
 def launcher_environment():
@@ -80,7 +93,7 @@ def running_network(folder, *arguments):
 
 async def wait_for_height(network, federation, height):
     """Until the second organisation's peer has that many of a federation's decisions."""
-    ledger = FabricLedger(network.settings("org2"), federation)
+    ledger = network.ledger(federation, "org2")
     async with aclosing(ledger.decisions(height - 1)) as decisions:
         await anext(decisions)
     await ledger.close()

@@ -4,6 +4,7 @@ A ledger cannot tell masked uploads from random field elements, so that is what 
 """
 
 import os
+from contextlib import asynccontextmanager
 
 import numpy as np
 
@@ -148,3 +149,15 @@ class History:
     def _noise(self, owner):
         prime, length = self.state.encoding.field.prime, self.state.vector_bytes // 8
         return self.store(owner, self._random.integers(prime, size=length, dtype=np.uint64))
+
+
+@asynccontextmanager
+async def sealed(channel, **options):
+    """A history and its ledger on a Fabric channel, with the first round ready to commit."""
+    history = History(**options)
+    ledger = channel.ledger(history.federation)
+    try:
+        await history.record(ledger, "genesis", "open", "group", "seal")
+        yield history, ledger
+    finally:
+        await ledger.close()
