@@ -34,7 +34,7 @@ class _Piece(Frozen, frozen=True, array_like=True):
     data: bytes
 
 
-class ArbitratedLedger:
+class ReplicatedLedger:
     def __init__(
         self, ledger: Ledger, bus: Bus, signer: Signer, vectors: VectorSource, bookmark: Path
     ) -> None:

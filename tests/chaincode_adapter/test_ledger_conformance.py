@@ -7,7 +7,7 @@ import pytest
 from ledger_history import STEPS, History
 from msgspec.structs import replace
 
-from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
+from dppfl.chaincode_adapter.embedded import EmbeddedLedger
 from dppfl.schemas.wire.reasons import Refusal, RefusedError
 
 pytest_plugins = ["fabric_fixtures"]

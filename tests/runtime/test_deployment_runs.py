@@ -28,8 +28,8 @@ from deployments import (
 
 import dppfl
 from dppfl.bus.disk import read_records, topic_path
-from dppfl.chaincode_adapter.replicated import ArbitratedLedger
-from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
+from dppfl.chaincode_adapter.embedded import EmbeddedLedger
+from dppfl.chaincode_adapter.replicated import ReplicatedLedger
 from dppfl.identity.agent_folder import AgentFolder
 from dppfl.protocol.contract.chain import Chain
 from dppfl.runtime.log_copy import up_to_date
@@ -133,7 +133,7 @@ async def test_committers_that_race_for_a_height_keep_one_ledger(kafka, tmp_path
         for name in "ab":
             database = EmbeddedLedger(tmp_path / f"{name}.sqlite")
             copies.append(
-                ArbitratedLedger(database, bus, committer.signer, vectors, tmp_path / name)
+                ReplicatedLedger(database, bus, committer.signer, vectors, tmp_path / name)
             )
             await copies[-1].start()
             stack.push_async_callback(copies[-1].close)

@@ -12,9 +12,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from dppfl.agents.base import Agent
 from dppfl.agents.coordinator import Coordinator
 from dppfl.bus.interface import Bus
+from dppfl.chaincode_adapter.embedded import EmbeddedLedger
 from dppfl.chaincode_adapter.interface import Ledger
-from dppfl.chaincode_adapter.replicated import ArbitratedLedger
-from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
+from dppfl.chaincode_adapter.replicated import ReplicatedLedger
 from dppfl.identity.agent_folder import AgentFolder
 from dppfl.learning.load import description_of, load_task
 from dppfl.protocol.contract.chain import Chain
@@ -130,7 +130,7 @@ class DeployedAgent:
             return None
         database = EmbeddedLedger(self._folder.private.ledger)
         bookmark = self._folder.private.proposals_bookmark
-        return ArbitratedLedger(database, bus, self._signer, self._vectors, bookmark)
+        return ReplicatedLedger(database, bus, self._signer, self._vectors, bookmark)
 
     async def _make_agents(self, chain: Chain) -> Sequence[Agent]:
         driver, name = self._driver, self._signer.name

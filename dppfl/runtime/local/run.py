@@ -9,8 +9,8 @@ from dppfl.agents.base import Agent, Note
 from dppfl.agents.coordinator import Coordinator
 from dppfl.agents.dropout import injected_dropouts
 from dppfl.bus.interface import Bus
+from dppfl.chaincode_adapter.embedded import EmbeddedLedger
 from dppfl.chaincode_adapter.interface import Ledger
-from dppfl.chaincode_adapter.sqlite import EmbeddedLedger
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
