@@ -62,6 +62,9 @@ class EmbeddedLedger:
         self._database.close()
 
     async def submit(self, decision: bytes, vectors: VectorSource) -> int:
+        return self.record(decision)
+
+    def record(self, decision: bytes) -> int:
         digest, database = self._verifier.parse(decision).digest, self._database
         known = "SELECT height FROM entries WHERE digest = ? AND decision = ?"
         if row := database.execute(known, (digest, decision)).fetchone():

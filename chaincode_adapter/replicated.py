@@ -14,12 +14,12 @@ from pathlib import Path
 from blake3 import blake3
 
 from dppfl.bus.interface import Bus
-from dppfl.chaincode_adapter.interface import Ledger
+from dppfl.chaincode_adapter.embedded import EmbeddedLedger
 from dppfl.protocol.secure_sum.vectors import VectorSource
 from dppfl.schemas.limits import CHUNK_BYTES
 from dppfl.schemas.wire.envelope import Signer, pack, signature_holds, unpack
 from dppfl.schemas.wire.primitives import Count, Digest, Frozen, chunk_count
-from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
+from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.schemas.wire.topics import Partition, Topic
 
 _DOMAIN = b"dppfl proposal 1\0"
@@ -35,17 +35,14 @@ class _Piece(Frozen, frozen=True, array_like=True):
 
 
 class ReplicatedLedger:
-    def __init__(
-        self, ledger: Ledger, bus: Bus, signer: Signer, vectors: VectorSource, bookmark: Path
-    ) -> None:
+    def __init__(self, ledger: EmbeddedLedger, bus: Bus, signer: Signer, bookmark: Path) -> None:
         self._ledger, self._bus, self._signer = ledger, bus, signer
-        self._vectors, self._bookmark = vectors, bookmark
+        self._bookmark = bookmark
         self._public_key = signer.key.public_key().public_bytes_raw()
         self._pieces: dict[bytes, dict[int, bytes]] = {}
         self._verdicts: dict[bytes, int | RefusedError | None] = {}
         self._progress = asyncio.Event()
         self._position = 0
-        self.junk = 0
 
     async def start(self) -> None:
         await self._ledger.start()
@@ -110,25 +107,24 @@ class ReplicatedLedger:
             async for batch in batches:
                 for record in batch:
                     before = await self._ledger.height()
-                    await self._take(record.value, before)
+                    self._take(record.value, before)
                     self._position = record.next_position
                     if await self._ledger.height() > before:
                         self._pieces.clear()
                         self._bookmark.write_bytes(pack((before + 1, self._position)))
                 self._progress.set()
 
-    async def _take(self, record: bytes, height: int) -> None:
-        try:
+    def _piece_in(self, record: bytes) -> _Piece | None:
+        """None for junk, which anyone who can write to the topic may have put there."""
+        with contextlib.suppress(RefusedError):
             body, signature = unpack(record, tuple[bytes, bytes])
-            require(
-                signature_holds(self._public_key, signature, self._signed_part(body)),
-                Refusal.FORGED,
-            )
-            piece = unpack(body, _Piece)
-        except RefusedError:
-            self.junk += 1
-            return
-        if piece.height != height:
+            if signature_holds(self._public_key, signature, self._signed_part(body)):
+                return unpack(body, _Piece)
+        return None
+
+    def _take(self, record: bytes, height: int) -> None:
+        piece = self._piece_in(record)
+        if piece is None or piece.height != height:
             return
         pieces = self._pieces.setdefault(piece.decision, {})
         pieces[piece.index] = piece.data
@@ -137,7 +133,7 @@ class ReplicatedLedger:
         decision = b"".join(data for _, data in sorted(self._pieces.pop(piece.decision).items()))
         verdict: int | RefusedError
         try:
-            verdict = await self._ledger.submit(decision, self._vectors)
+            verdict = self._ledger.record(decision)
         except RefusedError as refusal:
             verdict = refusal
         if piece.decision in self._verdicts:

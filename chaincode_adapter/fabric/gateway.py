@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
-from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.hashes import SHA256
 from fabric_protos.common import common_pb2
 from fabric_protos.gateway import gateway_pb2, gateway_pb2_grpc
 from fabric_protos.orderer import ab_pb2
@@ -83,9 +83,7 @@ class Gateway:
             key = read_pem(Path(settings.tls_key), "tls_key")
             path = Path(settings.tls_certificate)
             certificate = read_pem(path, "tls_certificate")
-            self._tls_fingerprint = read_certificate(path, "tls_certificate").fingerprint(
-                hashes.SHA256()
-            )
+            self._tls_fingerprint = read_certificate(path, "tls_certificate").fingerprint(SHA256())
         authority = read_pem(Path(settings.tls_ca), "tls_ca")
         options: list[tuple[str, int | str]] = list(_CHANNEL_OPTIONS)
         if settings.tls_server_name:

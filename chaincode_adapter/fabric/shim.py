@@ -17,7 +17,6 @@ import structlog
 from fabric_protos.common import common_pb2
 from fabric_protos.msp import identities_pb2
 from fabric_protos.peer import (
-    chaincode_event_pb2,
     chaincode_pb2,
     chaincode_shim_pb2,
     chaincode_shim_pb2_grpc,
@@ -79,10 +78,7 @@ class Transaction:
         response = proposal_response_pb2.Response(status=status, message=message, payload=result)
         completed = self._message(_Message.COMPLETED, response)
         if self.event is not None:
-            name, payload = self.event
-            completed.chaincode_event.CopyFrom(
-                chaincode_event_pb2.ChaincodeEvent(event_name=name, payload=payload)
-            )
+            completed.chaincode_event.event_name, completed.chaincode_event.payload = self.event
         self._send(completed)
 
     def _message(self, kind: int, body: Any) -> Any:
@@ -101,11 +97,11 @@ class Transaction:
         return bytes(reply.payload)
 
 
-Chaincode = Callable[[Transaction], bytes]
+Handler = Callable[[Transaction], bytes]
 
 
 class _PeerStream:
-    def __init__(self, chaincode: Chaincode) -> None:
+    def __init__(self, chaincode: Handler) -> None:
         self._chaincode = chaincode
         self._running: dict[tuple[str, str], Transaction] = {}
         self.outgoing: SimpleQueue[Any] = SimpleQueue()  # Ends with None.
@@ -151,7 +147,7 @@ class _PeerStream:
 
 
 class _Service:
-    def __init__(self, chaincode: Chaincode, package_id: str) -> None:
+    def __init__(self, chaincode: Handler, package_id: str) -> None:
         self._chaincode = chaincode
         self._name = chaincode_pb2.ChaincodeID(name=package_id).SerializeToString()
 
@@ -159,12 +155,11 @@ class _Service:
         stream = _PeerStream(self._chaincode)
         threading.Thread(target=stream.read, args=(incoming,), daemon=True).start()
         yield _Message(type=_Message.REGISTER, payload=self._name)
-        while (message := stream.outgoing.get()) is not None:
-            yield message
+        yield from iter(stream.outgoing.get, None)
 
 
 def start_server(
-    chaincode: Chaincode, package_id: str, address: str, credentials: grpc.ServerCredentials
+    chaincode: Handler, package_id: str, address: str, credentials: grpc.ServerCredentials
 ) -> grpc.Server:
     server = grpc.server(
         ThreadPoolExecutor(_MAX_PEERS),

@@ -132,9 +132,7 @@ async def test_committers_that_race_for_a_height_keep_one_ledger(kafka, tmp_path
         copies = []
         for name in "ab":
             database = EmbeddedLedger(tmp_path / f"{name}.sqlite")
-            copies.append(
-                ReplicatedLedger(database, bus, committer.signer, vectors, tmp_path / name)
-            )
+            copies.append(ReplicatedLedger(database, bus, committer.signer, tmp_path / name))
             await copies[-1].start()
             stack.push_async_callback(copies[-1].close)
             assert await copies[-1].submit(committer.genesis, vectors) == 0

@@ -130,7 +130,7 @@ class DeployedAgent:
             return None
         database = EmbeddedLedger(self._folder.private.ledger)
         bookmark = self._folder.private.proposals_bookmark
-        return ReplicatedLedger(database, bus, self._signer, self._vectors, bookmark)
+        return ReplicatedLedger(database, bus, self._signer, bookmark)
 
     async def _make_agents(self, chain: Chain) -> Sequence[Agent]:
         driver, name = self._driver, self._signer.name
