@@ -21,7 +21,7 @@ class Credentials:
         self._settings = settings
         self.username = settings.username
         self.password = _password(settings)
-        self.common_name: str | None = None
+        self.name = settings.username  # How the broker knows us: by login, or by certificate.
         self.tls: ssl.SSLContext | None = None
         if (settings.certificate_file is None) != (settings.key_file is None):
             raise InputError("certificate_file and key_file must be set together")
@@ -51,7 +51,7 @@ class Credentials:
                 f"the certificate {certificate_file} expired on {end:%Y-%m-%d %H:%M} UTC"
             )
         for name in certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME):
-            self.common_name = str(name.value)
+            self.name = self.username or str(name.value)
 
     def raise_if_refused(self, error: BaseException, endpoint: Endpoint) -> None:
         """Tell a certificate that will never be accepted from an outage that may pass."""

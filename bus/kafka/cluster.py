@@ -10,6 +10,7 @@ import asyncio
 import logging
 import random
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 from aiokafka import errors
@@ -52,10 +53,8 @@ class Cluster:
         """Ask the brokers that the address names until one answers."""
         *others, last = random.sample(self._address.endpoints, len(self._address.endpoints))
         for endpoint in others:
-            try:
+            with suppress(OutageError):
                 return await self.ask(endpoint, request)
-            except OutageError:
-                continue
         return await self.ask(last, request)
 
     async def ask(self, endpoint: Endpoint, request: Any) -> Any:
@@ -108,7 +107,7 @@ class Cluster:
         )
 
 
-def check(code: int, action: str, topic_name: str, detail: str | None = None) -> None:
+def check_code(code: int, action: str, topic_name: str, detail: str | None = None) -> None:
     """Raise what one of Kafka's error codes means for us, unless it is zero."""
     if code == 0:
         return

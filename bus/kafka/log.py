@@ -4,7 +4,7 @@ import asyncio
 import random
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
 from aiokafka import errors
@@ -15,7 +15,7 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.memory_records import MemoryRecords
 
 from dppfl.bus.address import Address, Endpoint
-from dppfl.bus.kafka.cluster import Cluster, check
+from dppfl.bus.kafka.cluster import Cluster, check_code
 from dppfl.bus.kafka.topics import Topics
 from dppfl.bus.remote import POLL_S, WINDOW_BYTES, OutageError
 from dppfl.schemas.errors import RunError
@@ -56,19 +56,16 @@ class KafkaLog:
         )
         response = await self._cluster.ask(await self._leader((topic, index)), request)
         [(_name, [(_index, code, *_)])] = response.topics
-        check(code, "write to", name)
+        check_code(code, "write to", name)
 
     async def ends(self, topics: Collection[Topic]) -> dict[Partition, int]:
         ends = {}
         latest = dict.fromkeys(await self._partitions(topics), _LATEST)
         for leader, asked in await self._split(latest):
-            by_topic = defaultdict(list)
-            for (topic, index), moment in asked:
-                by_topic[self._topics.names[topic]].append((index, moment))
-            request = OffsetRequest(_NOT_A_BROKER, _READ_UNCOMMITTED, list(by_topic.items()))
+            request = OffsetRequest(_NOT_A_BROKER, _READ_UNCOMMITTED, self._by_topic(asked))
             for name, partitions in (await self._cluster.ask(leader, request)).topics:
                 for index, code, _timestamp, end, *_ in partitions:
-                    check(code, "read", name)
+                    check_code(code, "read", name)
                     ends[self._topics.by_name[name], index] = end
         return ends
 
@@ -102,24 +99,27 @@ class KafkaLog:
             del self._polls[query]
 
     async def _fetch_from(self, leader: Endpoint, positions: dict[Partition, int]) -> list[Record]:
-        by_topic = defaultdict(list)
         # The broker fills its answer in this order, so a fixed one would starve the last topic.
-        for topic, index in random.sample(list(positions), len(positions)):
-            wanted = (index, positions[topic, index], _FETCH_BYTES)
-            by_topic[self._topics.names[topic]].append(wanted)
-        request = FetchRequest(
-            int(POLL_S * 1000), 1, _FETCH_BYTES, _READ_UNCOMMITTED, list(by_topic.items())
-        )
+        shuffled = random.sample(list(positions.items()), len(positions))
+        wanted = self._by_topic(shuffled, _FETCH_BYTES)
+        request = FetchRequest(int(POLL_S * 1000), 1, _FETCH_BYTES, _READ_UNCOMMITTED, wanted)
         records: list[Record] = []
         for name, partitions in (await self._cluster.ask(leader, request)).topics:
             for index, code, *_, data in partitions:
                 partition = (self._topics.by_name[name], index)
                 if code == errors.OffsetOutOfRangeError.errno:
                     return [await self._skip_gap(partition, positions[partition])]
-                check(code, "read", name)
+                check_code(code, "read", name)
                 unpacked = _unpack(data or b"", partition, positions[partition])
                 records += islice(unpacked, _FETCH_RECORDS - len(records))
         return records
+
+    def _by_topic(self, positions: Iterable[tuple[Partition, int]], *more: int) -> list[object]:
+        """As requests list them: each topic's name with its (index, position, *more)."""
+        by_topic = defaultdict(list)
+        for (topic, index), position in positions:
+            by_topic[self._topics.names[topic]].append((index, position, *more))
+        return list(by_topic.items())
 
     async def _skip_gap(self, partition: Partition, position: int) -> Record:
         topic = partition[0]

@@ -6,7 +6,7 @@ from aiokafka.protocol.admin import CreateTopicsRequest, DescribeConfigsRequest
 from aiokafka.protocol.metadata import MetadataRequest
 
 from dppfl.bus.address import Endpoint
-from dppfl.bus.kafka.cluster import Cluster, check
+from dppfl.bus.kafka.cluster import Cluster, check_code
 from dppfl.bus.remote import OutageError
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.bus import BusSettings
@@ -45,7 +45,7 @@ class Topics:
         brokers = {node: Endpoint(host, port) for node, host, port, _rack in metadata.brokers}
         leaders = {}
         for code, name, _internal, partitions in metadata.topics:
-            check(code, "find", name)
+            check_code(code, "find", name)
             for _code, index, leader, *_ in partitions:
                 leaders[self.by_name[name], index] = brokers.get(leader)
         return leaders
@@ -65,7 +65,7 @@ class Topics:
             if code == errors.TopicAuthorizationFailedError.errno:
                 raise OutageError(f"the topic {name} is missing, and this agent may not create it")
             if code != errors.TopicAlreadyExistsError.errno:
-                check(code, "create", name, detail)
+                check_code(code, "create", name, detail)
 
     async def _check_settings(self) -> None:
         keys = [*_KEEP_EVERYTHING, "compression.type"]
@@ -73,7 +73,7 @@ class Topics:
         resources = [(ConfigResourceType.TOPIC, name, keys) for name in kept]
         response = await self._cluster.ask_any(DescribeConfigsRequest(resources))
         for code, detail, _type, name, entries in response.resources:
-            check(code, "read the settings of", name, detail)
+            check_code(code, "read the settings of", name, detail)
             found = {key: value for key, value, *_ in entries}
             for key, wanted in _KEEP_EVERYTHING.items():
                 if found.get(key, wanted) != wanted:

@@ -14,11 +14,11 @@ from dppfl.bus.address import Address
 from dppfl.bus.credentials import Credentials
 from dppfl.bus.kafka.log import KafkaLog
 from dppfl.bus.mqtt import wire
-from dppfl.bus.remote import WINDOW_BYTES, OutageError, RemoteBus
+from dppfl.bus.remote import OutageError, RemoteBus
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.bus import BusSettings
 
-MAX_OPEN_REQUESTS = 1024
+_MAX_OPEN_REQUESTS = 1024
 _MAX_OPEN_BYTES = 64 * 1024 * 1024
 _KAFKA_TIMEOUT_S = 25.0  # Just under the clients' own, so that they learn the reason.
 _RECONNECT_PAUSE_S = 0.5
@@ -43,16 +43,15 @@ class Bridge:
         self._mqtt = mqtt
         self._credentials = Credentials(mqtt, mqtt_settings)
         self._routes = wire.Routes(federation)
-        self._open: set[asyncio.Task[None]] = set()
-        self._open_bytes = 0
+        self._open: dict[asyncio.Task[None], int] = {}  # Each request's reply, and its size.
         self._kafka_answers = True
-        self.serving = asyncio.Event()
+        self._serving = False
         self.answered = 0
         self.junk = 0
 
     @property
     def connected(self) -> bool:
-        return self.serving.is_set() and self._kafka_answers
+        return self._serving and self._kafka_answers
 
     async def run(self) -> None:
         """Serve until cancelled."""
@@ -63,12 +62,12 @@ class Bridge:
                 try:
                     await self._serve()
                 except OutageError as error:
-                    if self.serving.is_set() or not warned:
+                    if self._serving or not warned:
                         logger.warning(
                             "waiting for the broker", bus=str(self._mqtt), reason=str(error)
                         )
                     warned = True
-                self.serving.clear()
+                self._serving = False
                 await asyncio.sleep(_RECONNECT_PAUSE_S)
         finally:
             await self._kafka.close()
@@ -78,14 +77,12 @@ class Bridge:
         shared = [f"$share/bridges/{routes.all_requests}"]
         endpoint = self._mqtt.endpoints[0]
         async with wire.session(endpoint, self._credentials, shared, routes.bridge_left) as client:
-            client.pending_calls_threshold = MAX_OPEN_REQUESTS
-            self.serving.set()
+            client.pending_calls_threshold = _MAX_OPEN_REQUESTS
+            self._serving = True
             logger.info("the bridge serves", bus=str(self._mqtt))
             try:
                 async for message in client.messages:
-                    while (
-                        len(self._open) >= MAX_OPEN_REQUESTS or self._open_bytes > _MAX_OPEN_BYTES
-                    ):
+                    while self._is_full():
                         await asyncio.wait(self._open, return_when=asyncio.FIRST_COMPLETED)
                     self._begin(client, message)
             except asyncio.CancelledError:
@@ -95,26 +92,19 @@ class Bridge:
                 for task in self._open:
                     task.cancel()
 
+    def _is_full(self) -> bool:
+        return len(self._open) >= _MAX_OPEN_REQUESTS or sum(self._open.values()) > _MAX_OPEN_BYTES
+
     def _begin(self, client: aiomqtt.Client, message: aiomqtt.Message) -> None:
-        size = len(message.payload)
         try:
             request = _REQUESTS.decode(message.payload)
         except (ValueError, RecursionError):
             self.junk += 1
             return
-        if isinstance(request, wire.Append) and sum(map(len, request.values)) > WINDOW_BYTES:
-            self.junk += 1
-            return
-
-        def finish(task: asyncio.Task[None]) -> None:
-            self._open.discard(task)
-            self._open_bytes -= size
-
         route = self._routes.answer(*message.topic.value.split("/")[-2:])
         task = asyncio.create_task(self._reply(client, route, request))
-        self._open.add(task)
-        self._open_bytes += size
-        task.add_done_callback(finish)
+        self._open[task] = len(message.payload)
+        task.add_done_callback(self._open.pop)
 
     async def _reply(self, client: aiomqtt.Client, route: str, request: wire.Request) -> None:
         try:

@@ -4,13 +4,14 @@ import asyncio
 import math
 import secrets
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 import aiomqtt
 import msgspec
 
-from dppfl.bus.address import Address
+from dppfl.bus.address import Address, Endpoint
 from dppfl.bus.credentials import Credentials
 from dppfl.bus.mqtt import wire
 from dppfl.bus.remote import CONNECT_TIMEOUT_S, OutageError
@@ -25,13 +26,12 @@ _GOODBYE_S = 0.5
 class _Link:
     """A connection with one request at a time, so that no heartbeat waits behind an upload."""
 
-    def __init__(self, address: Address, credentials: Credentials, routes: wire.Routes) -> None:
-        self._endpoint = address.endpoints[0]
+    def __init__(self, endpoint: Endpoint, credentials: Credentials, routes: wire.Routes) -> None:
+        self._endpoint = endpoint
         self._credentials = credentials
         self._routes = routes
-        user = credentials.username or credentials.common_name or "anonymous"
         # An answer to an abandoned request goes to a name that no later link has.
-        self._name = (quote(user, safe="@ "), secrets.token_hex(8))
+        self._name = (quote(credentials.name or "anonymous", safe="@ "), secrets.token_hex(8))
         self._requests: asyncio.Queue[wire.Request] = asyncio.Queue()
         self._answer: asyncio.Future[wire.Answer] = asyncio.Future()
         self.task = asyncio.create_task(self._serve())
@@ -82,9 +82,8 @@ class _Link:
 
 class MqttLog:
     def __init__(self, address: Address, federation: str, settings: BusSettings) -> None:
-        self._address = address
-        self._credentials = Credentials(address, settings)
-        self._routes = wire.Routes(federation)
+        credentials, routes = Credentials(address, settings), wire.Routes(federation)
+        self._new_link = partial(_Link, address.endpoints[0], credentials, routes)
         self._idle: list[_Link] = []
         self._closing: set[asyncio.Task[None]] = set()
 
@@ -107,11 +106,7 @@ class MqttLog:
             await asyncio.wait(self._closing, timeout=_GOODBYE_S)
 
     async def _ask(self, request: wire.Request) -> wire.Answer:
-        link = (
-            self._idle.pop()
-            if self._idle
-            else _Link(self._address, self._credentials, self._routes)
-        )
+        link = self._idle.pop() if self._idle else self._new_link()
         try:
             answer = await link.ask(request)
         except BaseException:

@@ -20,7 +20,7 @@ from paho.mqtt.properties import Properties
 
 from dppfl.bus.address import Endpoint
 from dppfl.bus.credentials import Credentials, root_cause
-from dppfl.bus.remote import CONNECT_TIMEOUT_S, WINDOW_VALUES, OutageError
+from dppfl.bus.remote import CONNECT_TIMEOUT_S, WINDOW_BYTES, WINDOW_VALUES, OutageError
 from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.limits import MAX_RECORD_BYTES
@@ -49,6 +49,10 @@ class Append(Struct, tag="Append"):
     topic: Topic
     key: str
     values: Annotated[list[_Value], Meta(min_length=1, max_length=WINDOW_VALUES)]
+
+    def __post_init__(self) -> None:
+        if sum(map(len, self.values)) > WINDOW_BYTES:
+            raise ValueError("the values are more than one window")
 
 
 class Ends(Struct, tag="Ends"):
@@ -136,7 +140,7 @@ async def session(
     except aiomqtt.MqttError as error:
         credentials.raise_if_refused(error, endpoint)
         if isinstance(error, aiomqtt.MqttCodeError) and str(error.rc) in _LOGIN_REFUSALS:
-            who = credentials.username or credentials.common_name or "an anonymous client"
+            who = credentials.name or "an anonymous client"
             raise InputError(f"the broker at {endpoint} refused {who}: {error.rc}") from None
         cause = root_cause(error, OSError)
         if credentials.tls and not accepted and not isinstance(cause, ConnectionRefusedError):

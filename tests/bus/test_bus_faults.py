@@ -5,6 +5,7 @@ import contextlib
 import random
 
 import aiomqtt
+import msgspec
 import pytest
 from aiokafka import AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
@@ -139,6 +140,8 @@ async def test_junk_on_kafka_comes_out_empty_and_is_never_unpacked(kafka, federa
 
 async def test_the_bridge_counts_junk_and_goes_on(kafka, mosquitto, federation):
     junk = [b"", b"\xc1", b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff", b"\x81\xa4type\xa6Append"]
+    over_a_window = {"type": "Append", "topic": Topic.READY, "key": "a", "values": CHUNKS[:2]}
+    junk.append(msgspec.msgpack.encode(over_a_window))
     async with (
         bridged(federation, kafka.url, mosquitto.url) as bridge,
         aiomqtt.Client("127.0.0.1", mosquitto.port) as sender,
