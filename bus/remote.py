@@ -79,7 +79,7 @@ class RemoteBus:
     async def start(self) -> None:
         try:
             async with asyncio.timeout(self._wait_s):
-                await self._insist(self._log.prepare)
+                await self._retry(self._log.prepare)
         except TimeoutError:
             raise InputError(
                 f"gave up on {self._name} after {self._wait_s:g} s: {self._outage}"
@@ -95,10 +95,10 @@ class RemoteBus:
                 with contextlib.suppress(OutageError, TimeoutError):
                     await self._attempt(append, _HEARTBEAT_TIMEOUT_S)
             else:
-                await self._insist(append)
+                await self._retry(append)
 
     async def ends(self, topics: Collection[Topic]) -> dict[Partition, int]:
-        return await self._insist(partial(self._log.ends, topics))
+        return await self._retry(partial(self._log.ends, topics))
 
     async def read(
         self, topics: Collection[Topic], start: Positions
@@ -108,11 +108,11 @@ class RemoteBus:
             for partition, end in (await self.ends(topics)).items()
         }
         while True:
-            if records := await self._insist(partial(self._log.fetch, positions)):
+            if records := await self._retry(partial(self._log.fetch, positions)):
                 positions.update((record.partition, record.next_position) for record in records)
                 yield records
 
-    async def _insist(self, request: Callable[[], Awaitable[T]]) -> T:
+    async def _retry(self, request: Callable[[], Awaitable[T]]) -> T:
         pause_s, timeout_s = 0.02, self._timeout_s
         while True:
             try:

@@ -117,7 +117,7 @@ class FabricLedger:
         return unpack(await self._gateway.evaluate("entry", self._federation, str(height)), Entry)
 
     async def _plan(self, commit: bytes) -> Plan | Receipt:
-        answer = await self._settle(
+        answer = await self._retry_races(
             lambda: self._gateway.evaluate("plan", self._federation, transient={DECISION: commit})
         )
         found: Plan | Receipt = unpack(answer, Plan | Receipt)  # type: ignore[arg-type]
@@ -138,7 +138,7 @@ class FabricLedger:
         try:
             async with asyncio.TaskGroup() as group:
                 for part in plan.earlier:
-                    group.create_task(self._settle(partial(check, part)))
+                    group.create_task(self._retry_races(partial(check, part)))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
@@ -150,14 +150,14 @@ class FabricLedger:
                 await self._commit(endorsed)
             return receipt.height
 
-        return await self._settle(attempt)
+        return await self._retry_races(attempt)
 
     async def _commit(self, endorsed: Endorsed) -> None:
         # Giving up early on stored uploads would put a second copy of them into the blocks.
         wait_s = _COMMIT_WAIT_S + len(endorsed.payload) / _SLOWEST_BYTES_PER_S
         await self._gateway.commit(endorsed, wait_s)
 
-    async def _settle(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def _retry_races(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Try again after a race, and turn the contract's refusal back into `RefusedError`."""
         pauses = iter(_RACE_PAUSES_S)
         while True:
