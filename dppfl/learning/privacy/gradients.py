@@ -83,6 +83,9 @@ class RecordGradients:
             for group in stackable_groups(batches):
                 yield from self._of_group(group, errors)
 
+    def of_examples(self, *examples: Any) -> Rows:
+        return self.alone(self.collated(*examples))
+
     def collated(self, *examples: Any) -> Any:
         """A record as a batch of its own. It is a copy, which may be changed in place."""
         if (collate := self._objective.batching.collate) is None:
@@ -106,7 +109,7 @@ class RecordGradients:
         """The same as `alone` gives for each, or an error."""
         state, objective = self._state, self._objective
         stacked = pytree.tree_map(lambda *leaves: torch.stack(leaves), *batches)
-        stacked = objective.batching.placed(stacked, state.device, state.dtype)
+        stacked = objective.batching.placed(stacked, state)
         with self._model, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
             draws = _draws_outside_torch()
@@ -123,13 +126,10 @@ class RecordGradients:
         return all(settled)
 
     def _of_group(self, batches: list[Any], errors: Counter[str]) -> Iterator[Rows]:
-        rows = None
         if len(batches) > 1:
             with suppress(Exception):
-                rows = self.side_by_side(batches)
-        if rows is not None:
-            yield rows
-            return
+                yield self.side_by_side(batches)
+                return
         for batch in batches:
             try:
                 yield self.alone(batch)
@@ -138,7 +138,7 @@ class RecordGradients:
 
     def _by_autograd(self, batch: Any) -> Rows:
         state, step = self._state, self._objective.step or self._batch_loss
-        batch = self._objective.batching.placed(batch, state.device, state.dtype)
+        batch = self._objective.batching.placed(batch, state)
         loss = step(state.model, batch)
         if not isinstance(loss, int | float) and loss.requires_grad:
             loss.backward()  # type: ignore[no-untyped-call]

@@ -67,7 +67,7 @@ class Memory:
         try:
             yield
         finally:
-            snapshot.undo()
+            snapshot.restore()
 
     def _gradient(self, method: Method, example: Any, weights: list[Tensor]) -> Rows:
         state = self._state
@@ -75,7 +75,7 @@ class Memory:
             for parameter, values in zip(state.trainable, weights, strict=True):
                 parameter.detach().copy_(values)
             with RecordGradients(state, self._objective, method) as gradients, suppress(Exception):
-                return gradients.alone(gradients.collated(example))
+                return gradients.of_examples(example)
         return [each.new_full((1, 1), torch.nan) for each in weights]
 
 

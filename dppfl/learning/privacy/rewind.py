@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dppfl.learning.torch.state.parts import Draws, Entries, Items, Part, same_values
+from dppfl.learning.torch.state.parts import Draws, Entries, Items, Part, Values
 from dppfl.learning.torch.state.snapshot import Snapshot, restore
 
 # Going through more than this after every record would take longer than the record itself.
@@ -32,7 +32,7 @@ class Rewind:
         for name, tensor in snapshot.tensors:
             if isinstance(tensor, Tensor) or tensor.flags.writeable:
                 large = tensor.nbytes > LARGE_BYTES
-                (self._large if large else self._copied).append(_Numbers(tensor, name))
+                (self._large if large else self._copied).append(_ValuesOnDevice(tensor, name))
 
     def __enter__(self) -> None:
         # Put back as it was, an object's own generator would give each record the same numbers.
@@ -63,8 +63,8 @@ def disposable(target: object) -> Iterator[None]:
         rewind.settle()
 
 
-class _Numbers(Part):
-    """A tensor's or an array's values, with a copy on the same device."""
+class _ValuesOnDevice(Values):
+    """The copy stays beside the tensor, since it is written back after every record."""
 
     def __init__(self, target: Any, name: str) -> None:
         if isinstance(target, Tensor):
@@ -76,9 +76,3 @@ class _Numbers(Part):
 
     def _read(self) -> Any:
         return self.target.clone() if isinstance(self.target, Tensor) else self.target.copy()
-
-    def changed(self) -> bool:
-        return not same_values(self.target, self.saved)
-
-    def restore(self) -> None:
-        self.target[...] = self.saved

@@ -8,7 +8,7 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +23,14 @@ from dppfl.learning.privacy.gradients import Method, Objective, RecordGradients
 from dppfl.learning.privacy.memory import CarriedStateError, Memory
 from dppfl.learning.privacy.trial import Trial
 from dppfl.learning.torch.data.batches import Data, count_examples
+from dppfl.learning.torch.data.labels import Labels
 from dppfl.learning.torch.seeding import seeded
 from dppfl.learning.torch.state.tensors import ModelState
-from dppfl.learning.torch.training.optimizer import RoundOptimizer
-from dppfl.learning.torch.training.proximal import proximal_pulls
-from dppfl.schemas.errors import RunError
+from dppfl.learning.torch.training.optimizer import RoundOptimizer, needs_closure
+from dppfl.learning.torch.training.trainer import Loop
+from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.task import PrivacySettings
-from dppfl.schemas.task import Context
+from dppfl.schemas.task import Context, Weights
 
 log = logging.getLogger(__name__)
 
@@ -42,21 +43,25 @@ class _Checked:
 
 
 class PrivateTraining:
-    def __init__(
-        self, settings: PrivacySettings, objective: Objective, *, epochs: int, steps: int | None
-    ) -> None:
-        self.settings = settings
-        self._objective, self._epochs, self._steps = objective, epochs, steps
+    """Its checks and its training take the model as `Workbench.training` gives it."""
+
+    def __init__(self, settings: PrivacySettings, loop: Loop, labels: Labels | None) -> None:
+        self.settings, self._loop = settings, loop
+        self._objective = Objective(loop.batching, loop.loss, loop.step, labels)
         self._checked: dict[int, _Checked] = {}  # By the data set's id.
         self._carried: CarriedStateError | None = None
         best_order(settings, 1.0, 1)  # Refuses a budget that buys nothing.
 
     def check_model(self, state: ModelState) -> None:
         """Refuse what can be seen without data."""
-        state.start_training()
+        if needs_closure(self._loop.recipe.make(list(state.trainable))):
+            raise InputError(
+                "with differential privacy, `optimizer` cannot be one that computes the loss "
+                "again, as LBFGS does: use SGD or Adam"
+            )
         checks.require_private_layers(state.model)
 
-    def check(self, state: ModelState, data: Data) -> Dataset[Any]:
+    def check(self, state: ModelState, data: Data) -> _Checked:
         """Refuse what cannot be trained privately, before any budget is spent."""
         if self._carried is not None:
             raise self._carried
@@ -64,11 +69,10 @@ class PrivateTraining:
             records = checks.require_records(data, self.settings.delta)
             if not self._checked:
                 checks.warn_of_cancelled_weights(self._objective.loss)
-            state.start_training()
-            with torch.enable_grad(), _full_precision(state.device):
+            with _full_precision(state.device):
                 method, examples = Trial(state, self._objective, records).run()
             self._checked[id(data)] = _Checked(records, method, examples[:2])
-        return self._checked[id(data)].data
+        return self._checked[id(data)]
 
     def spent(self, context: Context) -> tuple[float, float]:
         return self._account(context).epsilon(), self.settings.delta
@@ -76,37 +80,36 @@ class PrivateTraining:
     def order(self, context: Context) -> int | None:
         return self._account(context).order()
 
-    def train(
-        self, state: ModelState, data: Data, optimizer: RoundOptimizer, context: Context
-    ) -> None:
-        count = count_examples(self.check(state, data))
-        steps_an_epoch = -(-count // self._objective.batching.size)
-        rate, steps = 1 / steps_an_epoch, self._steps or self._epochs * steps_an_epoch
+    def train(self, state: ModelState, data: Data, context: Context) -> Weights:
+        loop = self._loop
+        optimizer = RoundOptimizer(loop.recipe, state.trainable, context)
+        checked, left_out = self.check(state, data), Counter[str]()
+        count = count_examples(checked.data)
+        steps_an_epoch = -(-count // loop.batching.size)
+        rate, steps = 1 / steps_an_epoch, loop.steps or loop.epochs * steps_an_epoch
         noise = self.settings.clip_norm * self._account(context).charge(
             sample_rate=rate, steps=steps, updates_left=max(1, context.rounds - context.committed)
         )
-        pulls = proximal_pulls(state.trainable, context.proximal_mu)
-        checked, left_out = self._checked[id(data)], Counter[str]()
         # Dropout and augmentation follow a record's place in the batch, so their seed is secret.
         with (
             seeded(secrets.randbits(63), state.device),
-            torch.enable_grad(),
             _full_precision(state.device),
             self._without_memory(state, checked),
         ):
             for _ in range(steps):
                 indices = secure_noise.poisson_sample(count, rate).tolist()
                 totals = self._clipped_sum(state, checked, indices, left_out)
-                for parameter, total, pull in zip(state.trainable, totals, pulls, strict=True):
+                for parameter, total in zip(state.trainable, totals, strict=True):
                     noisy = secure_noise.gaussian(total.numel()).mul_(noise) + total.cpu()
                     mean = noisy.div_(count * rate).view(parameter.shape).to(parameter)
-                    parameter.grad = pull(torch.empty_like(parameter).copy_(mean))
+                    parameter.grad = torch.empty_like(parameter).copy_(mean)
                 optimizer.step()
         if left_out.total():
             log.warning(
                 "client %d left a record out of a private batch %d times, most often for %s",
                 *(context.client, left_out.total(), left_out.most_common(1)[0][0]),
             )
+        return state.weights()
 
     @contextmanager
     def _without_memory(self, state: ModelState, checked: _Checked) -> Iterator[None]:
@@ -137,11 +140,8 @@ class PrivateTraining:
                 return clipped.totals
 
 
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
+def _full_precision(device: torch.device) -> AbstractContextManager[object]:
     """cuDNN's TF32 rounds a record's gradient differently with the number of records beside it."""
     if device.type != "cuda":
-        yield
-        return
-    with cudnn.flags(enabled=cudnn.enabled, deterministic=True, allow_tf32=False):
-        yield
+        return nullcontext()
+    return cudnn.flags(enabled=cudnn.enabled, deterministic=True, allow_tf32=False)

@@ -15,10 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
-from torch.utils.data import (
-    Dataset,
-    default_collate,
-)
+from torch.utils.data import Dataset, default_collate
 
 from dppfl.learning.privacy.checks import REFUSAL
 from dppfl.learning.privacy.clipping import norms_of
@@ -106,7 +103,7 @@ class Trial:
 
     def _norm(self, gradients: RecordGradients, *examples: Any) -> float:
         with self._memory.undone():
-            return float(norms_of(gradients.alone(gradients.collated(*examples))))
+            return float(norms_of(gradients.of_examples(*examples)))
 
     def _require_no_comparing(self, method: Method, idle: list[Any]) -> None:
         """Records that teach nothing alone, but do together, would train on noise only."""
@@ -145,7 +142,7 @@ class Trial:
         with self._memory.ruled_out(method, examples[:2]), self._gradients(method) as gradients:
             for example in examples:
                 with suppress(Exception):
-                    gradients.alone(gradients.collated(example))
+                    gradients.of_examples(example)
 
     def _require_separate_outputs(self, examples: list[Any]) -> None:
         """Alone, a record would meet another function than it does among others in scoring."""
@@ -173,14 +170,10 @@ class Trial:
 
     def _output(self, examples: list[Any]) -> Tensor | None:
         state = self._state
-        with (
-            disposable(self._state.model),
-            suppress(Exception),
-            seeded(0, state.device),
-        ):
+        with disposable(state.model), suppress(Exception), seeded(0, state.device):
             state.model.eval()
             batch = default_collate(examples)
-            batch = self._objective.batching.placed(batch, state.device, state.dtype)
+            batch = self._objective.batching.placed(batch, state)
             leaves = pytree.tree_leaves(forward(state.model, batch)[0])
             return next(x for x in leaves if isinstance(x, Tensor) and x.numel() > 1).detach()
         return None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from dppfl.learning.torch.training.objectives import forward, last_operation, logits_of
+from dppfl.learning.torch.training.objectives import are_probabilities, forward, logits_of
 
 # Takes one record's outputs and targets, and back-propagates the loss that it returns.
 LossOf = Callable[[Any, Any], Tensor]
@@ -46,7 +46,7 @@ def mapped_gradients(
         outputs, targets, own_loss = forward(call, batch)  # type: ignore[arg-type]
         if default_loss and own_loss is not None:
             return own_loss.reshape(()), own_loss
-        if default_loss and last_operation(logits_of(outputs)) in ("Sigmoid", "Softmax"):
+        if default_loss and are_probabilities(logits_of(outputs)):
             raise CannotMapError("the default loss would not see the last activation")
         leaves, structure = pytree.tree_flatten((outputs, targets))
 

@@ -33,11 +33,11 @@ class Scorer:
     _logits_last: dict[int, bool] = field(default_factory=dict)
 
     def score(self, weights: Weights, data: Data) -> float:
-        measure = None if self.own_score else self.measure(data)
-        with self._scoring(weights, data) as model:
-            if measure is None:
-                assert self.own_score is not None
+        if self.own_score:
+            with self._scoring(weights, data) as model:
                 return float(self.own_score(model, data))
+        measure = self.measure(data)
+        with self._scoring(weights, data) as model:
             return float(measure.finish(*measure.gather(model, self.batches(data))))
 
     def try_one_batch(self) -> None:
@@ -78,8 +78,7 @@ class Scorer:
         return replace(labels, logits_last=self._logits_last[id(data)])
 
     def batches(self, data: Data) -> Iterator[Any]:
-        state = self.bench.state
-        return self.batching.on_model(data, state.device, state.dtype, shuffle=False)
+        return self.batching.on_model(data, self.bench.state, shuffle=False)
 
     @contextmanager
     def _scoring(self, weights: Weights, data: Data) -> Iterator[nn.Module]:

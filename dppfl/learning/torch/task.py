@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
-from dppfl.learning.privacy.gradients import Objective
 from dppfl.learning.torch import arguments
 from dppfl.learning.torch.data.batches import Batching, Collate, Data
 from dppfl.learning.torch.data.data_sets import DataSets
@@ -28,8 +27,9 @@ from dppfl.learning.torch.settings import (
 from dppfl.learning.torch.state.tensors import ModelState
 from dppfl.learning.torch.state.workbench import MakeModel, Workbench, new_model
 from dppfl.learning.torch.training.objectives import Loss
-from dppfl.learning.torch.training.optimizer import MakeOptimizer, Schedule, needs_closure
-from dppfl.learning.torch.training.trainer import Fit, Loop, Step, Trainer
+from dppfl.learning.torch.training.optimizer import MakeOptimizer, Schedule
+from dppfl.learning.torch.training.own_fit import Fit
+from dppfl.learning.torch.training.trainer import Loop, Step, Trainer
 from dppfl.learning.user_task import blame
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.task import PrivacySettings
@@ -153,14 +153,12 @@ class TorchTask:
             if self._private is None:
                 return Trainer(self._loop, scorer).train(weights, data, context)
             # Nothing here may depend on the records, or on a seed that is public.
-            state, seed = scorer.bench.state, secrets.randbits(63)
+            seed = secrets.randbits(63)
             with (
                 scorer.bench.training(weights, seed),
                 self._datasets.lent(data, seed=seed, strict=False),
             ):
-                optimizer = self._loop.optimizer(state.trainable, context)
-                self._private.train(state, data, optimizer, context)
-                return state.read(state.federated)
+                return self._private.train(scorer.bench.state, data, context)
 
     def evaluate(self, weights: Weights) -> float | None:
         return self._score(weights, self._validation)
@@ -340,14 +338,8 @@ class TorchTask:
             ) from error
         loop, state = self._loop, scorer.bench.state
         labels = None if loop.loss or loop.step else scorer.common_labels()
-        objective = Objective(loop.batching, loop.loss, loop.step, labels)
-        private = PrivateTraining(settings, objective, epochs=loop.epochs, steps=loop.steps)
+        private = PrivateTraining(settings, loop, labels)
         with scorer.bench.training(state.initial, self._seed):
-            if needs_closure(loop.recipe.make(list(state.trainable))):
-                raise InputError(
-                    "with differential privacy, `optimizer` cannot be one that computes the loss "
-                    "again, as LBFGS does: use SGD or Adam"
-                )
             private.check_model(state)
         return private
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from dppfl.learning.torch.state.tensors import ModelState
 from dppfl.schemas.errors import InputError
 
 Data = Dataset[Any] | DataLoader[Any]
@@ -35,13 +36,9 @@ def batches(data: Data, size: int, collate: Collate | None, *, shuffle: bool) ->
     order = torch.randperm(count) if shuffle else torch.arange(count)
     # Even sizes: a short last batch is a noisy step, and BatchNorm refuses a single example.
     parts = count if size == 1 else min(-(-count // size), count // 2)
-    return fetch(data, order.tensor_split(max(parts, 1)), collate)
-
-
-def fetch(data: Dataset[Any], indices: Iterable[Tensor], collate: Collate | None) -> Iterator[Any]:
-    """The batches with these indices. Plain tensors are indexed whole, which is far quicker."""
+    indices = order.tensor_split(max(parts, 1))
     base, rows = (data.dataset, data.indices) if type(data) is Subset else (data, None)
-    if type(base) is TensorDataset and collate is None:
+    if type(base) is TensorDataset and collate is None:  # Indexed whole, which is far quicker.
         lookup = None if rows is None else torch.as_tensor(rows)
         return (base[batch if lookup is None else lookup[batch]] for batch in indices)
     sampler = (batch.tolist() for batch in indices)
@@ -87,20 +84,18 @@ class Batching:
     collate: Collate | None
     exact_targets: bool  # Rounding the targets for a 16-bit model would change the problem.
 
-    def on_model(
-        self, data: Data, device: torch.device, dtype: torch.dtype | None, *, shuffle: bool
-    ) -> Iterator[Any]:
+    def on_model(self, data: Data, state: ModelState, *, shuffle: bool) -> Iterator[Any]:
         """One pass over the data, on the model's device and in its type."""
         empty = True
         for batch in batches(data, self.size, self.collate, shuffle=shuffle):
             empty = False
-            yield self.placed(batch, device, dtype)
+            yield self.placed(batch, state)
         if empty:
             raise InputError("the data gave no batch: it is used up, or `drop_last` drops it all")
 
-    def placed(self, batch: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
-        moved = move(batch, device, dtype)
-        exact = self.exact_targets and dtype in (torch.float16, torch.bfloat16)
+    def placed(self, batch: Any, state: ModelState) -> Any:
+        moved = move(batch, state.device, state.dtype)
+        exact = self.exact_targets and state.dtype in (torch.float16, torch.bfloat16)
         if exact and isinstance(batch, tuple | list):
-            return [*moved[:-1], move(batch[-1], device, torch.float32)]
+            return [*moved[:-1], move(batch[-1], state.device, torch.float32)]
         return moved

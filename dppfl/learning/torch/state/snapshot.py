@@ -76,8 +76,11 @@ class Snapshot:
         skipped = {id(each) for each in but_for}
         return [part for part in self.parts if id(part.target) not in skipped and part.changed()]
 
+    def restore(self) -> None:
+        restore(self.changed())
+
     def undo(self) -> list[Part]:
-        """Put back what has changed, and return the parts that would make the changes again."""
+        """Restore, and return the parts that would make the changes again."""
         changed = self.changed()
         redo = [type(part)(part.target, part.name) for part in changed]
         restore(changed)
@@ -91,7 +94,7 @@ class Snapshot:
             try:
                 yield
             finally:
-                restore(self.changed())
+                self.restore()
                 restore(found)
 
     def reseed(self, seed: int) -> None:

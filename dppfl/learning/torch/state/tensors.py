@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from dppfl.learning.torch.state.parts import Values
-from dppfl.learning.torch.state.snapshot import Snapshot, is_dense, restore
+from dppfl.learning.torch.state.snapshot import Snapshot, is_dense
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import Weights
 
@@ -73,9 +73,9 @@ class ModelState:
             self._load(weights, self.federated)
             yield self.model
 
-    def read(self, names: list[str]) -> Weights:
-        tensors = self.tensors()
-        return {name: to_numpy(tensors[name].to(self.originals[name].dtype)) for name in names}
+    def weights(self) -> Weights:
+        tensors, originals = self.tensors(), self.originals
+        return {name: to_numpy(tensors[name].to(originals[name].dtype)) for name in self.federated}
 
     def frozen_weights(self) -> Weights:
         return {name: _view(self.originals[name]) for name in self.frozen}
@@ -84,7 +84,7 @@ class ModelState:
         with self.pristine.lent():
             self._load(weights, self.frozen)
             self._record()
-        restore(self.pristine.changed())
+        self.pristine.restore()
 
     def start_training(self) -> None:
         self.model.train()

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from dppfl.learning.torch.seeding import seeded
-from dppfl.learning.torch.state.snapshot import Snapshot, restore
+from dppfl.learning.torch.state.snapshot import Snapshot
 from dppfl.learning.torch.state.tensors import ModelState
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import Weights
@@ -42,7 +42,7 @@ class Workbench:
         as_given = Snapshot({"": model}, outside=outside, values=False)
         self.state = ModelState(model.to(device), outside)
         if model is functions["make_model"]:
-            restore(as_given.changed())
+            as_given.restore()
         roots = {k: v for name in _HELPERS for k, v in holders(name, functions[name])}
         self.helpers = Snapshot(roots, outside=[*outside, *model.modules(), *model.parameters()])
         self._loss = functions["loss"]

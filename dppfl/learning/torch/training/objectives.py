@@ -57,14 +57,12 @@ def forward(model: nn.Module, batch: Any) -> tuple[Any, Any, Tensor | None]:
     return _widen(outputs), _widen(targets), _field(result, "loss")
 
 
-def batch_loss(
-    model: nn.Module, batch: Any, loss: Loss | None, labels: Labels | None = None
-) -> Tensor:
+def batch_loss(model: nn.Module, batch: Any, loss: Loss | None, labels: Labels | None) -> Tensor:
     outputs, targets, own_loss = forward(model, batch)
     if loss is None:
         if own_loss is not None:
             return own_loss
-        return classification_loss(logits_of(outputs), targets, labels=labels)
+        return _classification_loss(logits_of(outputs), targets, labels)
     if is_torchs_own(loss):
         outputs = logits_of(outputs)
     one_each = is_among(loss, REGRESSION_LOSSES + PROBABILITY_LOSSES + LOGIT_LOSSES)
@@ -85,9 +83,7 @@ def logits_of(outputs: Any) -> Tensor:
     return logits
 
 
-def classification_loss(
-    outputs: Tensor, targets: Tensor, reduction: str = "mean", labels: Labels | None = None
-) -> Tensor:
+def _classification_loss(outputs: Tensor, targets: Tensor, labels: Labels | None) -> Tensor:
     """Cross-entropy, with an output for each class or for each yes-or-no label.
 
     `labels` describes the whole data set. Without it, one-hot labels count as yes or no.
@@ -95,23 +91,23 @@ def classification_loss(
     if outputs.numel() != targets.numel():
         if are_whole(targets):
             logits = classes_last(_before_activation(outputs), targets, labels).flatten(0, -2)
-            return functional.cross_entropy(logits, targets.flatten().long(), reduction=reduction)
+            return functional.cross_entropy(logits, targets.flatten().long())
     elif labels is not None and (axis := labels.class_axis) is not None:
         outputs = _before_activation(outputs).reshape(targets.shape)
         logits, shares = outputs.movedim(axis, 1), targets.movedim(axis, 1)
-        return functional.cross_entropy(logits, shares.to(logits.dtype), reduction=reduction)
+        return functional.cross_entropy(logits, shares.to(logits.dtype))
     elif are_binary(targets) if labels is None else labels.binary:
         truth = targets.reshape(outputs.shape).to(outputs.dtype)
         if are_probabilities(outputs):
             outputs = outputs.logit(_LEAST_PROBABILITY)
-        return functional.binary_cross_entropy_with_logits(outputs, truth, reduction=reduction)
+        return functional.binary_cross_entropy_with_logits(outputs, truth)
     raise InputError(
         "the default loss is for classification, and these targets are not class labels: "
         "pass `loss`, such as torch.nn.MSELoss() for regression"
     )
 
 
-def last_operation(outputs: Tensor) -> str:
+def _last_operation(outputs: Tensor) -> str:
     """As autograd names it. The outputs' range cannot tell probabilities from small logits."""
     node = outputs.grad_fn
     while node is not None and node.name().startswith(_RESHAPES):
@@ -120,7 +116,7 @@ def last_operation(outputs: Tensor) -> str:
 
 
 def are_probabilities(outputs: Tensor) -> bool:
-    return last_operation(outputs) in ("Sigmoid", "Softmax")
+    return _last_operation(outputs) in ("Sigmoid", "Softmax")
 
 
 def logit_axes(outputs: Tensor, targets: Tensor) -> list[int]:
@@ -160,7 +156,7 @@ def puts_classes_last(model: nn.Module, batches: Iterable[Any]) -> bool:
 
 
 def _before_activation(outputs: Tensor) -> Tensor:
-    operation = last_operation(outputs)
+    operation = _last_operation(outputs)
     if operation == "Sigmoid":
         return outputs.logit(_LEAST_PROBABILITY)
     if operation == "Softmax":

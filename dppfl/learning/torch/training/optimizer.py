@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from dppfl.learning.torch.training.proximal import ProximalTerm, parameters_of
 from dppfl.schemas.errors import InputError
+from dppfl.schemas.task import Context
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 Schedule = Callable[[float], float]  # From the run's progress, 0 to 1, to a factor on the rate.
@@ -71,16 +72,17 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 
 class RoundOptimizer:
-    """Steps 16-bit parameters through float32 copies.
+    """Adds FedProx's term to each step, and steps 16-bit parameters through float32 copies.
 
-    Without them, small steps round to nothing, and Adam's epsilon underflows to give NaN.
+    Without those, small steps round to nothing, and Adam's epsilon underflows to give NaN.
     """
 
-    def __init__(self, recipe: Recipe, parameters: list[nn.Parameter], progress: float) -> None:
+    def __init__(self, recipe: Recipe, parameters: list[nn.Parameter], context: Context) -> None:
         self._optimizer = recipe.make(list(parameters))
         self._needs_closure = needs_closure(self._optimizer)
         self._max_gradient_norm = recipe.max_gradient_norm
         self._parameters, self._own = parameters, parameters_of(self._optimizer)
+        self._proximal = ProximalTerm(parameters, context.proximal_mu)
         self.had_gradient = False
         self._copies = {
             parameter: nn.Parameter(parameter.detach().float())
@@ -88,6 +90,7 @@ class RoundOptimizer:
             if parameter.element_size() < 4
         }
         self._stepped = [self._copies.get(parameter, parameter) for parameter in parameters]
+        progress = min(context.committed / context.rounds, 1)
         factor = recipe.schedule(progress)
         if not 0 <= factor < math.inf:
             raise InputError(f"`schedule` gives {factor!r} at {progress:g}: it must be 0 or more")
@@ -105,16 +108,17 @@ class RoundOptimizer:
 
     def step(self) -> None:
         """Apply the parameters' gradients, and clear them."""
+        self._proximal.add(self._own, self._optimizer)
         self._pass_gradients()
         self._optimizer.step()
         self._finish_step()
 
-    def descend(self, batch_loss: Callable[[], object], proximal: ProximalTerm) -> None:
+    def descend(self, batch_loss: Callable[[], object]) -> None:
         """One step on one batch."""
 
         def closure() -> Tensor:
             self._finish_step()
-            loss = self._backward(batch_loss()) + proximal.add(self._own, self._optimizer)
+            loss = self._backward(batch_loss()) + self._proximal.add(self._own, self._optimizer)
             self._pass_gradients()
             return loss
 
@@ -123,7 +127,6 @@ class RoundOptimizer:
             self._finish_step()
         else:
             self._backward(batch_loss())
-            proximal.add(self._own, self._optimizer)
             self.step()
 
     def _backward(self, loss: object) -> Tensor:

@@ -1,6 +1,6 @@
 """FedProx: the gradient of mu/2 * |local - global|^2, added once for each step."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -98,12 +98,3 @@ def _with_pull(gradient: Tensor, distance: Tensor, mu: float) -> Tensor:
         gradient = gradient.coalesce()
         distance = distance.sparse_mask(gradient)
     return torch.add(gradient, distance, alpha=mu)
-
-
-def proximal_pulls(parameters: list[nn.Parameter], mu: float) -> list[Callable[[Tensor], Tensor]]:
-    """For each parameter, what adds the pull to a gradient."""
-
-    def pull(parameter: Tensor, anchor: Tensor, gradient: Tensor) -> Tensor:
-        return _with_pull(gradient, parameter.detach() - anchor, mu)
-
-    return [partial(pull, parameter, parameter.detach().clone()) for parameter in parameters]

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from dppfl.learning.torch.data.batches import Batching, Data
-from dppfl.learning.torch.data.labels import Labels
 from dppfl.learning.torch.scorer import Scorer
 from dppfl.learning.torch.seeding import seeded
 from dppfl.learning.torch.state.parts import Draws, Items, same_values
@@ -20,12 +19,11 @@ from dppfl.learning.torch.state.snapshot import Snapshot, restore
 from dppfl.learning.torch.training import changes
 from dppfl.learning.torch.training.objectives import Loss, batch_loss, forward
 from dppfl.learning.torch.training.optimizer import Recipe, RoundOptimizer
-from dppfl.learning.torch.training.proximal import ProximalTerm
+from dppfl.learning.torch.training.own_fit import Fit, run_fit
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import Context, Weights
 
 Step = Callable[[nn.Module, Any], Tensor]
-Fit = Callable[[nn.Module, Data, Context], object]
 
 _EXAMPLES_ASKED = 8  # To compare two models' answers.
 _SHORTEST_DRAWN_LIST = 4  # Shorter lists are mostly sizes.
@@ -43,32 +41,51 @@ class Loop:
     step: Step | None
     fit: Fit | None
 
-    def optimizer(self, parameters: list[nn.Parameter], context: Context) -> RoundOptimizer:
-        return RoundOptimizer(self.recipe, parameters, min(context.committed / context.rounds, 1))
-
 
 class Trainer:
     def __init__(self, loop: Loop, scorer: Scorer) -> None:
         self._loop, self._scorer = loop, scorer
         self._bench, self._datasets, self._state = scorer.bench, scorer.datasets, scorer.bench.state
 
-    def train(self, weights: Weights, data: Data, context: Context) -> Weights:
-        if self._loop.fit is not None:
-            work = partial(self._fit, self._loop.fit, weights, data, context)
+    def train(
+        self, weights: Weights, data: Data, context: Context, *, trial: bool = False
+    ) -> Weights:
+        """A `trial` ends after one step, and the client does not find its changes to the data."""
+        state, fit, as_left = self._state, self._loop.fit, None
+        if fit is None:
+            work = partial(self._run_epochs, self._step_for(data), weights, data, context, trial)
+        elif trial:
+            work = partial(self._try_forward, data)
         else:
-            work = partial(self._run_epochs, self._step_for(data), weights, data, context)
-        return self._checked(work, weights, data, context, context.client)
+            work = partial(run_fit, fit, state, weights, data, context, self._scorer.own_score)
+        with self._bench.training(weights, context.seed) as model:
+            with self._datasets.lent(data, None if trial else context.client, context.seed):
+                work()
+            may_replace = fit is not None and not context.proximal_mu
+            changes.require_only_sent_changes(state, may_replace=may_replace)
+            changes.require_nothing_learnt_outside(state, self._bench.helpers)
+            trained = state.weights()
+            changed = state.pristine.changed(but_for=state.tensors().values())
+            if unsent := changes.unsent_tensors(state, state.pristine.changed_tensors(changed)):
+                restore(part for part in changed if isinstance(part, Draws))
+                numbers, as_left = changes.plain_numbers(changed), self._answer(model, data)
+        # Whether such a tensor is learnt or only a cache shows in the model's answers alone.
+        # A number that training sets, such as an annealed temperature, is not the tensor's doing.
+        if as_left is not None and not any(
+            changes.same_answers(as_left, self._pristine_answer(trained, data, kept))
+            for kept in ([], numbers)
+        ):
+            names = ", ".join(repr(name) for name, _ in unsent[:3])
+            raise InputError(
+                f"the model's outputs depend on what training left in {names}, which is not in the "
+                "state dict and so is never sent or saved: make it with register_buffer (and "
+                "persistent=True) in `make_model`, or reset it before each use"
+            )
+        return trained
 
     def try_one_step(self, data: Data) -> None:
         """Meet now what would make every round fail. Nothing of it is kept."""
-        context, weights = Context(0, 1, 1, 0, 1, self._scorer.seed), self._state.initial
-        if self._loop.fit is not None:
-            work = partial(self._try_forward, data)
-        else:
-            work = partial(
-                self._run_epochs, self._step_for(data), weights, data, context, trial=True
-            )
-        self._checked(work, weights, data, context, None)
+        self.train(self._state.initial, data, Context(0, 1, 1, 0, 1, self._scorer.seed), trial=True)
 
     def require_reloadable(self, make_another: Callable[[], nn.Module], data: Data) -> None:
         """Tensors that `make_model` draws at random, and that no file holds, would be lost."""
@@ -95,69 +112,19 @@ class Trainer:
                     "tensor, and nn.ModuleList for a list of layers"
                 )
 
-    def _checked(
-        self,
-        work: Callable[[], None],
-        weights: Weights,
-        data: Data,
-        context: Context,
-        client: int | None,
-    ) -> Weights:
-        state, as_left = self._state, None
-        with self._bench.training(weights, context.seed) as model:
-            with self._datasets.lent(data, client, context.seed):
-                work()
-            may_replace = self._loop.fit is not None and not context.proximal_mu
-            changes.require_only_sent_changes(state, may_replace=may_replace)
-            changes.require_nothing_learnt_outside(state, self._bench.helpers)
-            trained = state.read(state.federated)
-            changed = state.pristine.changed(but_for=state.tensors().values())
-            if unsent := changes.unsent_tensors(state, state.pristine.changed_tensors(changed)):
-                restore(part for part in changed if isinstance(part, Draws))
-                numbers, as_left = changes.plain_numbers(changed), self._answer(model, data)
-        # Whether such a tensor is learnt or only a cache shows in the model's answers alone.
-        # A number that training sets, such as an annealed temperature, is not the tensor's doing.
-        if as_left is not None and not any(
-            changes.same_answers(as_left, self._pristine_answer(trained, data, kept))
-            for kept in ([], numbers)
-        ):
-            names = ", ".join(repr(name) for name, _ in unsent[:3])
-            raise InputError(
-                f"the model's outputs depend on what training left in {names}, which is not in the "
-                "state dict and so is never sent or saved: make it with register_buffer (and "
-                "persistent=True) in `make_model`, or reset it before each use"
-            )
-        return trained
-
-    def _fit(self, fit: Fit, weights: Weights, data: Data, context: Context) -> None:
-        state, effort = self._state, changes.Effort(self._state)
-        with (
-            changes.leaving_alone(self._scorer.own_score, state),
-            changes.own_optimizers(context.client, state),
-            effort.watching(),
-            ProximalTerm(state.trainable, context.proximal_mu).in_any_loop(),
-        ):
-            returned = fit(state.model, data, context)
-        changes.require_same_model(state, returned)
-        # Later, a client may well have nothing left to learn.
-        if not context.committed:
-            changes.require_only_sent_changes(state, may_replace=True)
-            effort.require_some(weights, state.read(state.federated))
-
     def _run_epochs(
-        self, step: Step, weights: Weights, data: Data, context: Context, *, trial: bool = False
+        self, step: Step, weights: Weights, data: Data, context: Context, trial: bool
     ) -> None:
         state = self._state
-        optimizer = self._loop.optimizer(state.trainable, context)
-        proximal = ProximalTerm(state.trainable, context.proximal_mu)
+        optimizer = RoundOptimizer(self._loop.recipe, state.trainable, context)
         for batch in itertools.islice(self._stream(data, context), self._loop.steps):
-            optimizer.descend(partial(step, state.model, batch), proximal)
+            optimizer.descend(partial(step, state.model, batch))
             if trial and optimizer.had_gradient:
                 return
         if context.committed or optimizer.had_gradient:
             return
         changes.require_nothing_learnt_outside(state, self._bench.helpers)
-        if not changes.parameters_moved(state, weights, state.read(state.federated)):
+        if not changes.parameters_moved(state, weights, state.weights()):
             raise InputError(
                 "training moved no weight, because no gradient reached the model: the loss is "
                 "detached from it. Compute the loss from the outputs of the model that is passed "
@@ -165,15 +132,15 @@ class Trainer:
             )
 
     def _stream(self, data: Data, context: Context) -> Iterator[Any]:
-        loop, state = self._loop, self._state
+        loop = self._loop
         for done in range(loop.epochs) if loop.steps is None else itertools.count():
             if set_epoch := getattr(getattr(data, "sampler", None), "set_epoch", None):
                 set_epoch(context.seed + done)
-            yield from loop.batching.on_model(data, state.device, state.dtype, shuffle=True)
+            yield from loop.batching.on_model(data, self._state, shuffle=True)
 
     def _step_for(self, data: Data) -> Step:
         loop = self._loop
-        labels: Labels | None = None if loop.step or loop.loss else self._scorer.labels(data)
+        labels = None if loop.step or loop.loss else self._scorer.labels(data)
         return loop.step or partial(batch_loss, loss=loop.loss, labels=labels)
 
     def _try_forward(self, data: Data) -> None:
@@ -183,7 +150,7 @@ class Trainer:
 
     def _first_batch(self, data: Data) -> Any:
         batching = replace(self._loop.batching, size=min(self._loop.batching.size, _EXAMPLES_ASKED))
-        return next(batching.on_model(data, self._state.device, self._state.dtype, shuffle=False))
+        return next(batching.on_model(data, self._state, shuffle=False))
 
     def _pristine_answer(self, weights: Weights, data: Data, numbers: Iterable[Any] = ()) -> Any:
         with self._bench.scoring(weights, self._scorer.seed) as model:
