@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = NDArray[np.intp]
+Indices = NDArray[np.intp]
 
 
-def iid_split(count: int, clients: int, rng: np.random.Generator) -> list[Rows]:
+def iid_split(count: int, clients: int, rng: np.random.Generator) -> list[Indices]:
     return np.array_split(rng.permutation(count), clients)
 
 
 def dirichlet_split(
     labels: NDArray[Any], clients: int, alpha: float, rng: np.random.Generator, *, at_least: int
-) -> list[Rows]:
+) -> list[Indices]:
     """Share each class out in proportions drawn from Dirichlet(alpha).
 
     Every client first gets `at_least` random rows, since a small alpha leaves some with none.

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from torch.optim import SGD, AdamW
 from torch.utils.data import TensorDataset
 
-from dppfl.learning.mnist import data as mnist_data
-from dppfl.learning.mnist.data import Digits
+from dppfl.learning.mnist.data import Digits, cache_folder, download, read_folder, read_sample
 from dppfl.learning.mnist.models import PIXEL_DEVIATION, PIXEL_MEAN, cnn_step, make_cnn, make_mlp
-from dppfl.learning.splits import Rows, dirichlet_split, iid_split
+from dppfl.learning.splits import Indices, dirichlet_split, iid_split
 from dppfl.learning.torch.data.batches import Data
 from dppfl.learning.torch.task import TorchTask
 from dppfl.schemas.errors import InputError
@@ -36,7 +35,7 @@ class MnistTask(TorchTask):
         mnist = settings.mnist
         validation, holdout, shares = _deal(digits.train_labels, mnist, clients, seed)
 
-        def training_images(rows: Rows) -> TensorDataset:
+        def training_images(rows: Indices) -> TensorDataset:
             return _dataset(digits.train_images[rows], digits.train_labels[rows])
 
         dealt = sum(map(len, shares))
@@ -79,19 +78,19 @@ class MnistTask(TorchTask):
 
 def load_mnist_task(settings: TaskSettings, *, clients: int, seed: int) -> MnistTask:
     if settings.data is None and not settings.download:
-        digits = mnist_data.read_sample()
+        digits = read_sample()
         source = "the bundled sample of MNIST (LeCun, Cortes and Burges; --download fetches it all)"
     else:
-        folder = mnist_data.cache_folder() if settings.data is None else Path(settings.data)
+        folder = cache_folder() if settings.data is None else Path(settings.data)
         if settings.download:
-            mnist_data.download(folder, settings.mnist.mirror)
-        digits, source = mnist_data.read_folder(folder), "MNIST"
+            download(folder, settings.mnist.mirror)
+        digits, source = read_folder(folder), "MNIST"
     return MnistTask(digits, source, settings, clients=clients, seed=seed)
 
 
 def _deal(
     labels: NDArray[np.uint8], mnist: MnistSettings, clients: int, seed: int
-) -> tuple[Rows, Rows, list[Rows]]:
+) -> tuple[Indices, Indices, list[Indices]]:
     """The rows for validation, for the holdout, and for each client."""
     rng = np.random.default_rng(seed)
     usual = max(1, min(1000, len(labels) // 15))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 # For each parameter a matrix, with one row for each record.
-Rows = list[Tensor]
+GradientRows = list[Tensor]
 
 # A single pass over millions of values rounds so much that the norm comes out too small.
 _BLOCK = 2**14
@@ -16,7 +16,7 @@ def as_rows(gradient: Tensor, records: int) -> Tensor:
     return gradient.detach().to_dense().reshape(records, -1).to(_wide(gradient))
 
 
-def norms_of(rows: Rows) -> Tensor:
+def norms_of(rows: GradientRows) -> Tensor:
     pieces = []
     for matrix in rows:
         if whole := matrix.shape[1] // _BLOCK * _BLOCK:
@@ -32,7 +32,7 @@ class ClippedSum:
         self.totals = [each.new_zeros(each.numel(), dtype=_wide(each)) for each in parameters]
         self.not_finite = 0
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: GradientRows) -> None:
         """A record whose gradient is not finite counts as nothing: failing would reveal it."""
         norms = norms_of(rows)
         scales = (self._clip_norm / norms).clamp(max=1)
@@ -41,7 +41,9 @@ class ClippedSum:
         for total, matrix in zip(self.totals, rows, strict=True):
             total.addmv_(matrix.T, scales.to(total.dtype))
 
-    def _without_overflow(self, rows: Rows, scales: Tensor, finite: Tensor) -> tuple[Rows, Tensor]:
+    def _without_overflow(
+        self, rows: GradientRows, scales: Tensor, finite: Tensor
+    ) -> tuple[GradientRows, Tensor]:
         """Finite values may be too large to square. Their direction still counts."""
         peaks = [matrix.abs().amax(dim=1) for matrix in rows if matrix.numel()]
         divisors = torch.stack(peaks).amax(dim=0).where(~finite, 1)

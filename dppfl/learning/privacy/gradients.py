@@ -19,13 +19,13 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.data import Dataset, default_collate
 
-from dppfl.learning.privacy.clipping import Rows, as_rows, norms_of
+from dppfl.learning.privacy.clipping import GradientRows, as_rows, norms_of
 from dppfl.learning.privacy.rewind import Rewind
 from dppfl.learning.privacy.vmap import CannotMapError, mapped_gradients, stackable_groups
 from dppfl.learning.torch.data.batches import Batching
 from dppfl.learning.torch.data.labels import Labels
+from dppfl.learning.torch.state.isolated_model import objects_of
 from dppfl.learning.torch.state.tensors import ModelState
-from dppfl.learning.torch.state.workbench import holders
 from dppfl.learning.torch.training.objectives import Loss, batch_loss
 from dppfl.learning.torch.training.trainer import Step
 
@@ -54,9 +54,9 @@ class RecordGradients:
 
     def __init__(self, state: ModelState, objective: Objective, method: Method) -> None:
         self._state, self._objective, self._method = state, objective, method
-        self._model = Rewind({"": state.model, **dict(holders("step", objective.step))})
-        self._loss = Rewind(dict(holders("loss", objective.loss)))
-        self._collate = Rewind(dict(holders("collate", objective.batching.collate)))
+        self._model = Rewind({"": state.model, **dict(objects_of("step", objective.step))})
+        self._loss = Rewind(dict(objects_of("loss", objective.loss)))
+        self._collate = Rewind(dict(objects_of("collate", objective.batching.collate)))
         values = CPU_VALUES if state.device.type == "cpu" else ACCELERATOR_VALUES
         fitting = values // sum(parameter.numel() for parameter in state.trainable)
         self.at_once = max(1, min(objective.batching.size, fitting))
@@ -70,7 +70,7 @@ class RecordGradients:
 
     def of_batch(
         self, data: Dataset[Any], indices: Sequence[int], errors: Counter[str]
-    ) -> Iterator[Rows]:
+    ) -> Iterator[GradientRows]:
         """A record that raises an error is left out: a failed update would reveal it."""
         size = self.at_once if self._method.side_by_side else 1
         for start in range(0, len(indices), size):
@@ -83,7 +83,7 @@ class RecordGradients:
             for group in stackable_groups(batches):
                 yield from self._of_group(group, errors)
 
-    def of_examples(self, *examples: Any) -> Rows:
+    def of_examples(self, *examples: Any) -> GradientRows:
         return self.alone(self.collated(*examples))
 
     def collated(self, *examples: Any) -> Any:
@@ -93,19 +93,19 @@ class RecordGradients:
         with self._collate:
             return _copied(collate(_copied([*examples])))
 
-    def alone(self, batch: Any) -> Rows:
+    def alone(self, batch: Any) -> GradientRows:
         with self.passing(batch) as rows:
             return rows
 
     @contextmanager
-    def passing(self, batch: Any) -> Iterator[Rows]:
+    def passing(self, batch: Any) -> Iterator[GradientRows]:
         """Its gradient by plain autograd. Within the block, the model is as the record left it."""
         with self._model, self._loss:
             yield self._by_autograd(batch)
 
     def side_by_side(
         self, batches: list[Any], randomness: Literal["different", "same"] = "different"
-    ) -> Rows:
+    ) -> GradientRows:
         """The same as `alone` gives for each, or an error."""
         state, objective = self._state, self._objective
         stacked = pytree.tree_map(lambda *leaves: torch.stack(leaves), *batches)
@@ -125,7 +125,7 @@ class RecordGradients:
         settled = [each.settle() for each in (self._model, self._loss, self._collate)]
         return all(settled)
 
-    def _of_group(self, batches: list[Any], errors: Counter[str]) -> Iterator[Rows]:
+    def _of_group(self, batches: list[Any], errors: Counter[str]) -> Iterator[GradientRows]:
         if len(batches) > 1:
             with suppress(Exception):
                 yield self.side_by_side(batches)
@@ -136,7 +136,7 @@ class RecordGradients:
             except Exception as error:
                 errors[describe(error)] += 1
 
-    def _by_autograd(self, batch: Any) -> Rows:
+    def _by_autograd(self, batch: Any) -> GradientRows:
         state, step = self._state, self._objective.step or self._batch_loss
         batch = self._objective.batching.placed(batch, state)
         loss = step(state.model, batch)
@@ -161,7 +161,7 @@ class RecordGradients:
         return loss
 
 
-def agree(first: Rows, second: Rows, dtype: torch.dtype | None) -> bool:
+def agree(first: GradientRows, second: GradientRows, dtype: torch.dtype | None) -> bool:
     """Whether each record's gradients differ by rounding at most, or are both not finite."""
     tolerance = max(1e-3, torch.finfo(dtype or torch.float32).eps ** 0.5)
     gaps = norms_of([one - other for one, other in zip(first, second, strict=True)])

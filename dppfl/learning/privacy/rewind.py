@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dppfl.learning.torch.state.parts import Draws, Entries, Items, Part, Values
+from dppfl.learning.torch.state.parts import Entries, GeneratorState, Items, Part, Values
 from dppfl.learning.torch.state.snapshot import Snapshot, restore
 
 # Going through more than this after every record would take longer than the record itself.
@@ -22,7 +22,7 @@ class Rewind:
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         snapshot = Snapshot(roots, values=False)
-        self._generators = [part for part in snapshot.parts if isinstance(part, Draws)]
+        self._generators = [part for part in snapshot.parts if isinstance(part, GeneratorState)]
         self._compared: list[Part] = []
         self._copied: list[Part] = []  # Copying numbers back is quicker than comparing them.
         self._large: list[Part] = []
@@ -53,7 +53,7 @@ class Rewind:
 
 
 @contextmanager
-def disposable(target: object) -> Iterator[None]:
+def discarding_changes(target: object) -> Iterator[None]:
     """Nothing that the block does to it lasts."""
     rewind = Rewind({"": target})
     try:

@@ -19,9 +19,9 @@ from torch.utils.data import Dataset
 from dppfl.learning.privacy import checks, secure_noise
 from dppfl.learning.privacy.account import PrivacyAccount, best_order
 from dppfl.learning.privacy.clipping import ClippedSum
+from dppfl.learning.privacy.dry_run import DryRun
 from dppfl.learning.privacy.gradients import Method, Objective, RecordGradients
-from dppfl.learning.privacy.memory import CarriedStateError, Memory
-from dppfl.learning.privacy.trial import Trial
+from dppfl.learning.privacy.outside_state import CarriedStateError, OutsideState
 from dppfl.learning.torch.data.batches import Data, count_examples
 from dppfl.learning.torch.data.labels import Labels
 from dppfl.learning.torch.seeding import seeded
@@ -39,11 +39,11 @@ log = logging.getLogger(__name__)
 class _Checked:
     data: Dataset[Any]
     method: Method
-    witnesses: list[Any]  # Examples whose gradients must not change with the records before them.
+    references: list[Any]  # Examples whose gradients must not change with the records before them.
 
 
 class PrivateTraining:
-    """Its checks and its training take the model as `Workbench.training` gives it."""
+    """Its checks and its training take the model as `IsolatedModel.training` gives it."""
 
     def __init__(self, settings: PrivacySettings, loop: Loop, labels: Labels | None) -> None:
         self.settings, self._loop = settings, loop
@@ -70,7 +70,7 @@ class PrivateTraining:
             if not self._checked:
                 checks.warn_of_cancelled_weights(self._objective.loss)
             with _full_precision(state.device):
-                method, examples = Trial(state, self._objective, records).run()
+                method, examples = DryRun(state, self._objective, records).run()
             self._checked[id(data)] = _Checked(records, method, examples[:2])
         return self._checked[id(data)]
 
@@ -94,7 +94,7 @@ class PrivateTraining:
         with (
             seeded(secrets.randbits(63), state.device),
             _full_precision(state.device),
-            self._without_memory(state, checked),
+            self._refusing_carried_state(state, checked),
         ):
             for _ in range(steps):
                 indices = secure_noise.poisson_sample(count, rate).tolist()
@@ -112,10 +112,11 @@ class PrivateTraining:
         return state.weights()
 
     @contextmanager
-    def _without_memory(self, state: ModelState, checked: _Checked) -> Iterator[None]:
+    def _refusing_carried_state(self, state: ModelState, checked: _Checked) -> Iterator[None]:
         """Once found, it stops every update: what records left would next pass for a constant."""
+        outside = OutsideState(state, self._objective)
         try:
-            with Memory(state, self._objective).ruled_out(checked.method, checked.witnesses):
+            with outside.without_effect(checked.method, checked.references):
                 yield
         except CarriedStateError as error:
             self._carried = error

@@ -4,14 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from difflib import get_close_matches
-from typing import Literal
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from dppfl.learning.table.reading.cells import Cells, days, numbers
-from dppfl.learning.table.reading.file import Table
+from dppfl.learning.table.reading.file import Table, is_parsed
 from dppfl.learning.table.reading.text import category_key, fold, is_date, is_number, unit_of
 from dppfl.learning.table.schema import FEWEST_SPARE, Category, Classes, Date, Quantity, Schema
 from dppfl.schemas.errors import InputError
@@ -142,12 +141,12 @@ def _column(
         return "an identifier"
     if chosen:
         kind = "number" if chosen == "numeric" else "category"
-    elif table[name].dtype.kind in "iuf":
+    elif is_parsed(table[name]):
         kind = "number"
     else:
         kind = _kind_of(Cells.of(table, name, quantity=True))
     unit = ""
-    if chosen != "categorical" and table[name].dtype.kind not in "iuf" and kind != "date":
+    if chosen != "categorical" and not is_parsed(table[name]) and kind != "date":
         unit = _common_unit(Cells.of(table, name, quantity=True), chosen=bool(chosen))
     if kind == "category" and not unit:
         cells = Cells.of(table, name)
@@ -169,14 +168,14 @@ def _common_unit(cells: Cells, *, chosen: bool) -> str:
     return unit if count >= (1 if chosen else max(8, 0.6 * len(texts))) else ""
 
 
-def _kind_of(cells: Cells) -> Literal["number", "date", "category"]:
+def _kind_of(cells: Cells) -> str:
     """A few stray words do not turn a column of numbers into categories: they are errors."""
     texts = cells.texts[:2000]
     for kind, fits in (("number", is_number), ("date", is_date)):
         fitting = sum(map(fits, texts))
         strays = len(texts) - fitting
         if not strays or (fitting >= 5 and strays <= max(1, len(texts) // 10)):
-            return "number" if kind == "number" else "date"
+            return kind
     return "category"
 
 

@@ -9,8 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from dppfl.learning.table import model as table_model
-from dppfl.learning.table.reading.file import Table, read_table
+from dppfl.learning.table import model
+from dppfl.learning.table.reading.file import Table, is_parsed, read_table
 from dppfl.learning.table.reading.text import fold, is_number
 from dppfl.learning.table.reading.totals import SUMS, not_data, summary_rows
 from dppfl.learning.table.schema import Classes, Rows, Schema
@@ -39,24 +39,24 @@ def load_model(path: Path) -> tuple[Schema, Weights]:
     if not file.is_file():
         raise InputError(f"{file} is missing. Name a finished run's folder, or its model file.")
     try:
-        with safe_open(file, framework="numpy") as model:
-            schema = Schema.from_text((model.metadata() or {}).get("dppfl", ""), str(file))
-            weights = {name: model.get_tensor(name) for name in model.keys()}  # noqa: SIM118
+        with safe_open(file, framework="numpy") as stored:
+            schema = Schema.from_text((stored.metadata() or {}).get("dppfl", ""), str(file))
+            weights = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise InputError(f"{file} is not a model file: {error}") from None
-    if {name: tensor.shape for name, tensor in weights.items()} != table_model.shapes(schema):
+    if {name: tensor.shape for name, tensor in weights.items()} != model.shapes(schema):
         raise InputError(f"The tensors in {file} do not fit its table schema.")
     return schema, weights
 
 
-def predict_file(model: Path, rows_file: Path, settings: TableSettings) -> Predictions:
-    schema, weights = load_model(model)
+def predict_file(model_path: Path, rows_file: Path, settings: TableSettings) -> Predictions:
+    schema, weights = load_model(model_path)
     label = schema.label
     table = read_table(
         settings.file(rows_file), schema.reading(settings), label.name, schema.features
     )
     rows = schema.encode(table, labelled=False)
-    outputs = table_model.predict(schema, weights, rows).astype(np.float64)
+    outputs = model.predict(schema, weights, rows).astype(np.float64)
     columns: dict[str, NDArray[Any]]
     if isinstance(label, Classes):
         columns = {"prediction": np.array(label.values, dtype=object)[outputs.argmax(axis=1)]}
@@ -86,7 +86,7 @@ def _score(schema: Schema, weights: Weights, rows: Rows, table: Table) -> str | 
         return f"No {schema.score_name}: {error}"
     if not (known := rows[~np.isnan(rows.targets)]):
         return None
-    name, value = schema.score_name, table_model.score(schema, weights, known)
+    name, value = schema.score_name, model.score(schema, weights, known)
     shown = "none, since the label never varies" if value is None else score_value(name, value)
     return f"{name.capitalize()} on the {len(known):,} rows that have a label: {shown}"
 
@@ -114,8 +114,7 @@ def write_csv(predictions: Predictions, output: TextIO) -> None:
 
 
 def _may_hold_formulas(column: "pd.Series[Any]") -> bool:
-    is_text = column.dtype.kind not in "iuf"
-    return is_text and any(cell[:1] in _STARTS_FORMULA for cell in column.unique())
+    return not is_parsed(column) and any(cell[:1] in _STARTS_FORMULA for cell in column.unique())
 
 
 def _as_text(cells: NDArray[Any]) -> NDArray[Any]:

@@ -58,7 +58,7 @@ class Category(Struct, frozen=True, tag="category", tag_field="kind"):
     def read(self, table: Table, *, case_sensitive: bool) -> NDArray[np.int32]:
         cells = Cells.of(table, self.name, real=self.values)
         listed = {value: slot for slot, value in enumerate(self.values, 1)}
-        keys = (category_key(text, case_sensitive=case_sensitive) for text in cells.texts)
+        keys = cells.category_keys(case_sensitive=case_sensitive)
         first_spare = 1 + len(listed)
         slots = [listed.get(k) or first_spare + zlib.crc32(k.encode()) % self.spare for k in keys]
         return cells.spread(slots, 0).astype(np.int32)
@@ -74,7 +74,7 @@ class Classes(Struct, frozen=True, tag="classes", tag_field="kind"):
             category_key(value, case_sensitive=case_sensitive): index
             for index, value in enumerate(self.values)
         }
-        indices = [known.get(category_key(t, case_sensitive=case_sensitive)) for t in cells.texts]
+        indices = [known.get(key) for key in cells.category_keys(case_sensitive=case_sensitive)]
         if None in indices:
             raise cells.error(
                 indices.index(None),

@@ -10,11 +10,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dppfl.learning.splits import iid_split
-from dppfl.learning.table import model as table_model
-from dppfl.learning.table.choices import (
-    refuse_idle_settings,
-    refuse_other_schema,
-)
+from dppfl.learning.table import model
+from dppfl.learning.table.choices import refuse_idle_settings, refuse_other_schema
 from dppfl.learning.table.infer import (
     has_codes_like_na,
     infer_schema,
@@ -24,7 +21,7 @@ from dppfl.learning.table.infer import (
 )
 from dppfl.learning.table.reading.cells import Cells, numbers
 from dppfl.learning.table.reading.file import Table, read_table
-from dppfl.learning.table.reading.text import MISSING, category_key, fold, quoted
+from dppfl.learning.table.reading.text import MISSING, fold, quoted
 from dppfl.learning.table.reading.totals import not_data, stray_rows, summary_rows
 from dppfl.learning.table.schema import Classes, Rows, Schema
 from dppfl.schemas.errors import InputError
@@ -48,11 +45,11 @@ class TableTask:
     notes: Sequence[str] = ()
 
     def initial_weights(self) -> Weights:
-        return table_model.initial_weights(self.schema, self.seed)
+        return model.initial_weights(self.schema, self.seed)
 
     def train(self, weights: Weights, context: Context, /) -> Weights:
         rows = self.client_rows[context.client]
-        return table_model.train(self.schema, weights, rows, self.options, context)
+        return model.train(self.schema, weights, rows, self.options, context)
 
     def evaluate(self, weights: Weights, /) -> float | None:
         return self._score(weights, self.validation)
@@ -80,7 +77,7 @@ class TableTask:
 
     def describe(self) -> str:
         schema = self.schema
-        model = "A small neural network" if schema.hidden else "A linear model"
+        subject = "A small neural network" if schema.hidden else "A linear model"
         kind = "a quantity, scored by R²"
         if isinstance(schema.label, Classes):
             kind = f"classes {quoted(schema.label.values, limit=5)}"
@@ -88,13 +85,13 @@ class TableTask:
         if self.client_rows:
             rows.insert(0, f"{sum(map(len, self.client_rows.values())):,} training rows")
         summary = (
-            f"{model} for {schema.label.name!r} ({kind}) from {len(schema.quantities)} numeric "
+            f"{subject} for {schema.label.name!r} ({kind}) from {len(schema.quantities)} numeric "
             f"and {len(schema.categories)} categorical columns"
         )
         return "; ".join([summary, *rows, *self.notes])
 
     def _score(self, weights: Weights, rows: Rows | None) -> float | None:
-        return None if rows is None else table_model.score(self.schema, weights, rows)
+        return None if rows is None else model.score(self.schema, weights, rows)
 
 
 def load_table_task(
@@ -240,8 +237,8 @@ def _set_aside(
     """Choose validation rows: the same share of each class, and at least one."""
     strata = np.zeros(len(table), np.intp)
     if classes is not None:
-        cells, exact = Cells.of(table, label, real=classes), table.settings.case_sensitive
-        keys = [category_key(text, case_sensitive=exact) for text in cells.texts]
+        cells = Cells.of(table, label, real=classes)
+        keys = cells.category_keys(case_sensitive=table.settings.case_sensitive)
         strata = np.unique(keys, return_inverse=True)[1][cells.codes]
     share = min(share, MAX_SET_ASIDE_ROWS / len(table))
     sizes = np.bincount(strata)

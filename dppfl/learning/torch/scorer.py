@@ -12,7 +12,7 @@ from dppfl.learning.torch.data.batches import Batching, Data
 from dppfl.learning.torch.data.data_sets import DataSets
 from dppfl.learning.torch.data.labels import Labels
 from dppfl.learning.torch.measures import Measure, default_measure
-from dppfl.learning.torch.state.workbench import Workbench
+from dppfl.learning.torch.state.isolated_model import IsolatedModel
 from dppfl.learning.torch.training.objectives import is_torchs_own, puts_classes_last
 from dppfl.schemas.task import Weights
 
@@ -21,7 +21,7 @@ Score = Callable[[nn.Module, Data], float]
 
 @dataclass(frozen=True)
 class Scorer:
-    bench: Workbench
+    isolated: IsolatedModel
     datasets: DataSets
     batching: Batching
     seed: int
@@ -44,7 +44,7 @@ class Scorer:
         """The user's own `metric` is not called, since it may need more than one batch."""
         if self.common is not None and self.own_score is None:
             measure = self.measure(self.common)
-            with self._scoring(self.bench.state.initial, self.common) as model:
+            with self._scoring(self.isolated.state.initial, self.common) as model:
                 measure.gather(model, islice(self.batches(self.common), 1))
 
     def measure(self, data: Data) -> Measure:
@@ -52,7 +52,7 @@ class Scorer:
             return self.own_measure
         if id(data) not in self._measures:
             labels = self.labels(data)
-            with self._scoring(self.bench.state.initial, data) as model:
+            with self._scoring(self.isolated.state.initial, data) as model:
                 batch = next(self.batches(data))
                 self._measures[id(data)] = default_measure(model, batch, labels, self.loss)
         return self._measures[id(data)]
@@ -73,14 +73,14 @@ class Scorer:
         if not labels.wide or is_torchs_own(self.loss):
             return labels
         if id(data) not in self._logits_last:
-            with self._scoring(self.bench.state.initial, data) as model:
+            with self._scoring(self.isolated.state.initial, data) as model:
                 self._logits_last[id(data)] = puts_classes_last(model, self.batches(data))
         return replace(labels, logits_last=self._logits_last[id(data)])
 
     def batches(self, data: Data) -> Iterator[Any]:
-        return self.batching.on_model(data, self.bench.state, shuffle=False)
+        return self.batching.on_model(data, self.isolated.state, shuffle=False)
 
     @contextmanager
     def _scoring(self, weights: Weights, data: Data) -> Iterator[nn.Module]:
-        with self.datasets.lent(data), self.bench.scoring(weights, self.seed) as model:
+        with self.datasets.borrowed(data), self.isolated.scoring(weights, self.seed) as model:
             yield model

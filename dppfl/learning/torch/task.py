@@ -24,8 +24,8 @@ from dppfl.learning.torch.settings import (
     schedule_settings,
     structure_digest,
 )
+from dppfl.learning.torch.state.isolated_model import IsolatedModel, MakeModel, new_model
 from dppfl.learning.torch.state.tensors import ModelState
-from dppfl.learning.torch.state.workbench import MakeModel, Workbench, new_model
 from dppfl.learning.torch.training.objectives import Loss
 from dppfl.learning.torch.training.optimizer import MakeOptimizer, Schedule
 from dppfl.learning.torch.training.own_fit import Fit
@@ -136,7 +136,7 @@ class TorchTask:
         self._device = arguments.chosen_device(device)
         self._own_seed = arguments.chosen_seed(seed)
         self._privacy: PrivacySettings | None = None
-        self._bench: Workbench | None = None
+        self._isolated: IsolatedModel | None = None
         self._private: PrivateTraining | None = None
         self._datasets: DataSets
         self._tried: bool
@@ -155,10 +155,10 @@ class TorchTask:
             # Nothing here may depend on the records, or on a seed that is public.
             seed = secrets.randbits(63)
             with (
-                scorer.bench.training(weights, seed),
-                self._datasets.lent(data, seed=seed, strict=False),
+                scorer.isolated.training(weights, seed),
+                self._datasets.borrowed(data, seed=seed, strict=False),
             ):
-                return self._private.train(scorer.bench.state, data, context)
+                return self._private.train(scorer.isolated.state, data, context)
 
     def evaluate(self, weights: Weights) -> float | None:
         return self._score(weights, self._validation)
@@ -200,7 +200,7 @@ class TorchTask:
         loop, state = self._loop, self._state
         found: dict[str, Plain] = {"epochs": loop.epochs, "steps": loop.steps}
         found |= {"batch_size": loop.batching.size, "seed": self._own_seed}
-        with self._scorer().bench.scoring(state.initial, self._seed) as model:
+        with self._scorer().isolated.scoring(state.initial, self._seed) as model:
             found["make_model"] = structure_digest(model)
             if loop.fit is None:
                 found |= schedule_settings(self._schedule)
@@ -226,8 +226,8 @@ class TorchTask:
             arguments.refuse_ignored_by_loader(client, data, **self._batch_arguments)
             if self._private is not None:
                 with (
-                    scorer.bench.training(self._state.initial, self._seed),
-                    self._datasets.lent(data, strict=False),
+                    scorer.isolated.training(self._state.initial, self._seed),
+                    self._datasets.borrowed(data, strict=False),
                 ):
                     self._private.check(self._state, data)
             if not self._tried:
@@ -264,7 +264,7 @@ class TorchTask:
 
     @property
     def _state(self) -> ModelState:
-        return self._scorer().bench.state
+        return self._scorer().isolated.state
 
     def _scorer(self) -> Scorer:
         """Builds the model at first use, when the run's seed is known."""
@@ -272,7 +272,7 @@ class TorchTask:
             if self._built is None:
                 loop, metric = self._loop, self._functions["metric"]
                 scorer = Scorer(
-                    self._workbench(),
+                    self._isolated_model(),
                     self._datasets,
                     replace(loop.batching, size=loop.batching.size * SCORING_BATCH_FACTOR),
                     self._seed,
@@ -286,23 +286,23 @@ class TorchTask:
                 self._built = scorer
             return self._built
 
-    def _workbench(self) -> Workbench:
+    def _isolated_model(self) -> IsolatedModel:
         loop = self._loop
         # No seed changes a module that was passed in, and by now its owner may have.
-        if self._bench is None or self._bench.state.model is not self._make_model:
-            self._bench = None
+        if self._isolated is None or self._isolated.state.model is not self._make_model:
+            self._isolated = None
             model = new_model(self._make_model, self._seed, self._device)
             if loop.fit is None:
                 arguments.refuse_ignored_lightning(
                     model, has_step=loop.step is not None, has_optimizer=self._has_optimizer
                 )
             functions = self._functions | {"make_model": self._make_model}
-            bench = Workbench(model, functions, self._device)
+            isolated = IsolatedModel(model, functions, self._device)
             if loop.fit is None:
-                with bench.training(bench.state.initial, self._seed):
-                    loop.recipe.checked(bench.state.trainable)
-            self._bench = bench
-        return self._bench
+                with isolated.training(isolated.state.initial, self._seed):
+                    loop.recipe.checked(isolated.state.trainable)
+            self._isolated = isolated
+        return self._isolated
 
     def _try(self, data: Data, scorer: Scorer) -> None:
         with blame("the model cannot be scored"):
@@ -326,7 +326,7 @@ class TorchTask:
         """The user's variables may name the last model made, so the one to train is made anew."""
         model = new_model(self._make_model, self._seed + 1, self._device)
         if model is not self._state.model:
-            self._bench = self._built = None
+            self._isolated = self._built = None
         return model
 
     def _private_training(self, settings: PrivacySettings, scorer: Scorer) -> "PrivateTraining":
@@ -336,10 +336,10 @@ class TorchTask:
             raise InputError(
                 f"differential privacy needs {error.name}: install the extra, dppfl[privacy]"
             ) from error
-        loop, state = self._loop, scorer.bench.state
+        loop, state = self._loop, scorer.isolated.state
         labels = None if loop.loss or loop.step else scorer.common_labels()
         private = PrivateTraining(settings, loop, labels)
-        with scorer.bench.training(state.initial, self._seed):
+        with scorer.isolated.training(state.initial, self._seed):
             private.check_model(state)
         return private
 

@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dppfl.learning.table.reading.file import Table
+from dppfl.learning.table.reading.file import Table, is_parsed
 from dppfl.learning.table.reading.text import (
     MISSING,
     NO_NUMBER,
+    category_key,
     fold,
     is_date,
     parse_number,
@@ -56,6 +57,9 @@ class Cells:
     def counts(self) -> NDArray[np.intp]:
         return np.bincount(self.codes[self.codes >= 0], minlength=len(self.texts))
 
+    def category_keys(self, *, case_sensitive: bool) -> list[str]:
+        return [category_key(text, case_sensitive=case_sensitive) for text in self.texts]
+
     def spread(self, values: Any, missing: float) -> NDArray[Any]:
         """One value for each row, from one for each distinct text."""
         return np.append(values, missing)[self.codes]
@@ -66,7 +70,7 @@ class Cells:
 
 def numbers(table: Table, name: str, unit: str = "") -> NDArray[np.float64]:
     """The column's values, with NaN for the missing ones."""
-    if table[name].dtype.kind in "iuf":
+    if is_parsed(table[name]):
         values = table[name].to_numpy(np.float64)
     else:
         cells = Cells.of(table, name, quantity=True)

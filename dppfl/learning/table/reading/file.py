@@ -86,6 +86,11 @@ class Table:
         )
 
 
+def is_parsed(column: "pd.Series[Any]") -> bool:
+    """Whether it holds numbers already, and not text."""
+    return column.dtype.kind in "iuf"
+
+
 def read_table(
     file: TableFile, settings: TableSettings, label: str, features: Sequence[str] = ()
 ) -> Table:
@@ -117,7 +122,7 @@ def read_table(
             keep_default_na=False,
             decimal=decimal if decimal not in (None, header.separator) else ".",
         )
-    if mixed := [place for place in sorted(numbers) if frame[place].dtype.kind not in "iuf"]:
+    if mixed := [place for place in sorted(numbers) if not is_parsed(frame[place])]:
         frame[mixed] = _parse(text, header, usecols=mixed, dtype=object, na_filter=False)
     for place, cells in enumerate(columns):  # Text that repeats is quicker to handle as codes.
         if place not in numbers and len(cells) < 0.95 * len(sample):

@@ -9,15 +9,7 @@ from itertools import islice, pairwise
 from statistics import median_high
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from dppfl.learning.table.reading.text import (
-    MISSING,
-    NO_NUMBER,
-    fold,
-    is_word,
-    parse_number,
-    quoted,
-    tidy,
-)
+from dppfl.learning.table.reading.text import NO_VALUE, fold, is_word, parse_number, quoted, tidy
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.table import TableFile
 
@@ -28,7 +20,6 @@ MAX_ROWS_ABOVE_HEADER = 100
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_ROWS = 100
-_NO_VALUE = MISSING | NO_NUMBER
 
 
 def split(lines: Iterable[str], separator: str, *, strict: bool = False) -> "Reader":
@@ -54,7 +45,7 @@ class Header:
         votes: Counter[int] = Counter()
         for row in below:
             for place, cell in enumerate(row):
-                votes[place] += -2 if is_word(cell) else cell not in _NO_VALUE
+                votes[place] += -2 if is_word(cell) else cell not in NO_VALUE
         return cls(separator, index + 1, cells, below, set(+votes))
 
     @property

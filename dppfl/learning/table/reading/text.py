@@ -12,6 +12,7 @@ MISSING = frozenset(
 )
 # These can be categories, as in a blood group's sign, but they cannot be numbers.
 NO_NUMBER = frozenset({"none", "-", "--", "–", "—", ".", "..", "missing", "unknown"})
+NO_VALUE = MISSING | NO_NUMBER
 _NUMBER_OR_DATE = re.compile(r"\W*\d|(yes|no|true|false)$")
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _ORNAMENTS = str.maketrans("−–", "--", "$€£¥₹")
@@ -85,7 +86,7 @@ def category_key(text: str, *, case_sensitive: bool) -> str:
 
 
 def is_word(folded: str) -> bool:
-    return not (folded in MISSING or folded in NO_NUMBER or _NUMBER_OR_DATE.match(folded))
+    return not (folded in NO_VALUE or _NUMBER_OR_DATE.match(folded))
 
 
 def is_number(text: str) -> bool:

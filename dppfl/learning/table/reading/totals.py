@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dppfl.learning.table.reading.cells import Cells
-from dppfl.learning.table.reading.file import Table
+from dppfl.learning.table.reading.file import Table, is_parsed
 from dppfl.learning.table.reading.text import fold, is_word, parse_number, unit_of
 from dppfl.schemas.errors import InputError
 
@@ -28,7 +28,7 @@ def summary_rows(table: Table) -> dict[int, str]:
     for name in table.names:
         if table.places[fold(name)] not in table.header.numeric:
             continue
-        if table[name].dtype.kind not in "iuf" and size > 2000 and not named:
+        if not is_parsed(table[name]) and size > 2000 and not named:
             # Text is slow to read, so only where an end of the column towers over a sample.
             sample = np.abs(np.nan_to_num(_values(table.take(np.r_[0, foot, 1:200]), name)))
             if sample.argmax() > len(foot):
@@ -103,7 +103,7 @@ def _running_totals(values: NDArray[np.float64]) -> dict[int, int]:
 
 def _values(table: Table, name: str) -> NDArray[np.float64]:
     """The column's numbers, with NaN for whatever else it holds."""
-    if table[name].dtype.kind in "iuf":
+    if is_parsed(table[name]):
         return table[name].to_numpy(np.float64)
     cells = Cells.of(table, name)
     unit = unit_of(cells.texts[0]) if cells.texts else ""

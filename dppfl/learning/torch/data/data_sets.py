@@ -64,7 +64,7 @@ class DataSets:
         self._left.clear()
 
     @contextmanager
-    def lent(
+    def borrowed(
         self, data: Data, client: int | None = None, seed: int | None = None, *, strict: bool = True
     ) -> Iterator[None]:
         """Undo what the block does to the data. Only that `client` finds it again, next time.
@@ -96,7 +96,7 @@ class DataSets:
 
     @contextmanager
     def _reading(self, data: Data) -> Iterator[None]:
-        with self.lent(data, strict=False), seeded(self._seed, self._device):
+        with self.borrowed(data, strict=False), seeded(self._seed, self._device):
             yield
 
     def _only_copies_leave(self, data: Any) -> bool:

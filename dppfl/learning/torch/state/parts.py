@@ -65,7 +65,7 @@ class Items(Part):
         (self.target.update if isinstance(self.target, set) else self.target.extend)(self.saved)
 
 
-class Identity(Part):
+class ClassAndDict(Part):
     """An object's class, which a parametrization swaps, and the dict of its attributes."""
 
     def _read(self) -> tuple[Any, ...]:
@@ -76,7 +76,7 @@ class Identity(Part):
         object.__setattr__(self.target, "__dict__", self.saved[1])
 
 
-class Properties(Part):
+class Parametrizations(Part):
     """The class of a parametrized layer, which is that layer's alone."""
 
     def _read(self) -> tuple[Any, ...]:
@@ -123,7 +123,7 @@ class ScriptAttributes(Part):
             self.target._c.setattr(name, value)
 
 
-class Flags(Part):
+class Metadata(Part):
     """All of a tensor but its values."""
 
     def __init__(self, target: Tensor, name: str) -> None:
@@ -193,7 +193,7 @@ class WatchedValues(Part):
         pass
 
 
-class Draws(Part):
+class GeneratorState(Part):
     """A random generator of torch, NumPy or Python."""
 
     KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)

@@ -87,7 +87,7 @@ class Snapshot:
         return redo
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
         """The recorded state for the length of the block, and then the state that was found."""
         with ONE_AT_A_TIME:
             found = self.undo()
@@ -100,7 +100,7 @@ class Snapshot:
     def reseed(self, seed: int) -> None:
         """Without this, every client and every round would draw the same numbers."""
         for part in self.parts:
-            if isinstance(part, parts.Draws):
+            if isinstance(part, parts.GeneratorState):
                 part.reseed(seed)
 
     def changed_tensors(self, changed: list[Part]) -> list[tuple[str, Any]]:
@@ -108,9 +108,10 @@ class Snapshot:
         found = []
         holders: dict[str, object] = {}
         for part in changed:
-            if isinstance(part, parts.Values) or (isinstance(part, parts.Flags) and part.moved()):
+            moved = isinstance(part, parts.Metadata) and part.moved()
+            if moved or isinstance(part, parts.Values):
                 found.append((part.name, part.target))
-            elif not isinstance(part, parts.Flags):
+            elif not isinstance(part, parts.Metadata):
                 holders |= {_joined(part.name, key): each for key, each in _held(part.target)}
         return found + Snapshot(holders, outside=self._seen.values(), values=False).tensors
 
@@ -119,8 +120,8 @@ class Snapshot:
         if isinstance(target, Tensor | np.ndarray):
             self._record_numbers(target, name)
             return [("", vars(target))] if isinstance(target, nn.Parameter) else []
-        if type(target) in parts.Draws.KINDS:
-            self.parts.append(parts.Draws(target, name))
+        if type(target) in parts.GeneratorState.KINDS:
+            self.parts.append(parts.GeneratorState(target, name))
         elif isinstance(target, dict):
             self.parts.append(parts.Entries(target, name))
         elif isinstance(target, list | set | deque):
@@ -130,11 +131,11 @@ class Snapshot:
         elif isinstance(target, FunctionType | MethodType | partial):
             return [] if self._brief else [("", each) for each in _bound_to(target)]
         elif self._enters(target):
-            self.parts.append(parts.Identity(target, name))
+            self.parts.append(parts.ClassAndDict(target, name))
             if isinstance(target, torch.jit.ScriptModule):
                 self.parts.append(parts.ScriptAttributes(target, name))
             elif isinstance(target, nn.Module) and parametrize.is_parametrized(target):
-                self.parts.append(parts.Properties(type(target), name))
+                self.parts.append(parts.Parametrizations(type(target), name))
             return [("", vars(target)), *_held(target), *_class_tensors(target)]
         return _held(target)
 
@@ -151,7 +152,7 @@ class Snapshot:
                 self.sparse.append((name, target))
             if not is_dense(target):
                 return
-            self.parts.append(parts.Flags(target, name))
+            self.parts.append(parts.Metadata(target, name))
         elif target.dtype.hasobject or isinstance(target, np.memmap):
             return
         self.tensors.append((name, target))

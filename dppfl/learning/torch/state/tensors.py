@@ -69,7 +69,7 @@ class ModelState:
     @contextmanager
     def working(self, weights: Mapping[str, NDArray[Any]]) -> Iterator[nn.Module]:
         """The model as it was made, with these weights. Nothing done to it outlasts the block."""
-        with self.pristine.lent():
+        with self.pristine.applied():
             self._load(weights, self.federated)
             yield self.model
 
@@ -81,7 +81,7 @@ class ModelState:
         return {name: _view(self.originals[name]) for name in self.frozen}
 
     def replace_frozen(self, weights: Mapping[str, NDArray[Any]]) -> None:
-        with self.pristine.lent():
+        with self.pristine.applied():
             self._load(weights, self.frozen)
             self._record()
         self.pristine.restore()

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dppfl.learning.torch.data.batches import Data
+from dppfl.learning.torch.state.isolated_model import objects_of
 from dppfl.learning.torch.state.parts import Values, same_values
 from dppfl.learning.torch.state.snapshot import Snapshot
 from dppfl.learning.torch.state.tensors import ModelState
-from dppfl.learning.torch.state.workbench import holders
 from dppfl.learning.torch.training import changes
 from dppfl.learning.torch.training.proximal import ProximalTerm, parameters_of
 from dppfl.schemas.errors import InputError
@@ -49,7 +49,7 @@ def run_fit(
 @contextmanager
 def _leaving_alone(score: object, state: ModelState) -> Iterator[None]:
     """If the block trained a module that `score` uses, the score would not be the saved model's."""
-    named = {name: each for name, each in holders("score", score) if isinstance(each, nn.Module)}
+    named = {name: each for name, each in objects_of("score", score) if isinstance(each, nn.Module)}
     if isinstance(score, MethodType):  # Its object may hold modules that only `fit` uses.
         used = getattr(getattr(score, "__code__", None), "co_names", ())
         named = {name: each for name, each in named.items() if name.partition(".")[2] in used}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from dppfl.learning.torch.data.batches import Batching, Data
 from dppfl.learning.torch.scorer import Scorer
 from dppfl.learning.torch.seeding import seeded
-from dppfl.learning.torch.state.parts import Draws, Items, same_values
+from dppfl.learning.torch.state.parts import GeneratorState, Items, same_values
 from dppfl.learning.torch.state.snapshot import Snapshot, restore
 from dppfl.learning.torch.training import changes
 from dppfl.learning.torch.training.objectives import Loss, batch_loss, forward
@@ -45,7 +45,8 @@ class Loop:
 class Trainer:
     def __init__(self, loop: Loop, scorer: Scorer) -> None:
         self._loop, self._scorer = loop, scorer
-        self._bench, self._datasets, self._state = scorer.bench, scorer.datasets, scorer.bench.state
+        self._isolated, self._datasets = scorer.isolated, scorer.datasets
+        self._state = scorer.isolated.state
 
     def train(
         self, weights: Weights, data: Data, context: Context, *, trial: bool = False
@@ -58,16 +59,16 @@ class Trainer:
             work = partial(self._try_forward, data)
         else:
             work = partial(run_fit, fit, state, weights, data, context, self._scorer.own_score)
-        with self._bench.training(weights, context.seed) as model:
-            with self._datasets.lent(data, None if trial else context.client, context.seed):
+        with self._isolated.training(weights, context.seed) as model:
+            with self._datasets.borrowed(data, None if trial else context.client, context.seed):
                 work()
             may_replace = fit is not None and not context.proximal_mu
             changes.require_only_sent_changes(state, may_replace=may_replace)
-            changes.require_nothing_learnt_outside(state, self._bench.helpers)
+            changes.require_nothing_learnt_outside(state, self._isolated.helpers)
             trained = state.weights()
             changed = state.pristine.changed(but_for=state.tensors().values())
             if unsent := changes.unsent_tensors(state, state.pristine.changed_tensors(changed)):
-                restore(part for part in changed if isinstance(part, Draws))
+                restore(part for part in changed if isinstance(part, GeneratorState))
                 numbers, as_left = changes.plain_numbers(changed), self._answer(model, data)
         # Whether such a tensor is learnt or only a cache shows in the model's answers alone.
         # A number that training sets, such as an annealed temperature, is not the tensor's doing.
@@ -123,7 +124,7 @@ class Trainer:
                 return
         if context.committed or optimizer.had_gradient:
             return
-        changes.require_nothing_learnt_outside(state, self._bench.helpers)
+        changes.require_nothing_learnt_outside(state, self._isolated.helpers)
         if not changes.parameters_moved(state, weights, state.weights()):
             raise InputError(
                 "training moved no weight, because no gradient reached the model: the loss is "
@@ -153,7 +154,7 @@ class Trainer:
         return next(batching.on_model(data, self._state, shuffle=False))
 
     def _pristine_answer(self, weights: Weights, data: Data, numbers: Iterable[Any] = ()) -> Any:
-        with self._bench.scoring(weights, self._scorer.seed) as model:
+        with self._isolated.scoring(weights, self._scorer.seed) as model:
             for attributes, values in numbers:
                 attributes.update(values)
             return self._answer(model, data)
@@ -170,8 +171,8 @@ class Trainer:
         for used, ask in means:
             with (
                 suppress(Exception),
-                self._bench.helpers.lent(),
-                self._datasets.lent(used),
+                self._isolated.helpers.applied(),
+                self._datasets.borrowed(used),
                 seeded(self._scorer.seed, self._state.device),
                 torch.no_grad(),
             ):

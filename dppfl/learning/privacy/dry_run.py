@@ -1,4 +1,4 @@
-"""The trial before private training, which also chooses how records' gradients are computed.
+"""The dry run before private training, which also chooses how records' gradients are computed.
 
 The guarantee rests on that computation, not on these samples. They find models that would be safe
 but would not learn what their authors meant, and state that cannot be undone. A refusal would
@@ -20,8 +20,8 @@ from torch.utils.data import Dataset, default_collate
 from dppfl.learning.privacy.checks import REFUSAL
 from dppfl.learning.privacy.clipping import norms_of
 from dppfl.learning.privacy.gradients import Method, Objective, RecordGradients, agree, describe
-from dppfl.learning.privacy.memory import Memory
-from dppfl.learning.privacy.rewind import disposable
+from dppfl.learning.privacy.outside_state import OutsideState
+from dppfl.learning.privacy.rewind import discarding_changes
 from dppfl.learning.privacy.vmap import stackable_groups
 from dppfl.learning.torch.data.batches import count_examples
 from dppfl.learning.torch.seeding import seeded
@@ -36,12 +36,12 @@ ROUNDING = 1e-5  # A gradient that should be zero may have this norm.
 log = logging.getLogger(__name__)
 
 
-class Trial:
+class DryRun:
     """Tries a spread of a client's records, at the model's weights and at perturbed ones."""
 
     def __init__(self, state: ModelState, objective: Objective, data: Dataset[Any]) -> None:
         self._state, self._objective, self._data = state, objective, data
-        self._memory = Memory(state, objective)
+        self._outside = OutsideState(state, objective)
         count = count_examples(data)
         tried = min(count, TRIED_RECORDS)
         self._indices = [place * (count - 1) // max(1, tried - 1) for place in range(tried)]
@@ -54,10 +54,10 @@ class Trial:
             # In 16 bits, rounding would differ too much with the number of records at once.
             mappable = objective.step is None and all(p.element_size() > 2 for p in state.trainable)
             for perturbed in (False, True):
-                with disposable(state.model), self._memory.undone():
+                with discarding_changes(state.model), self._outside.undone():
                     if perturbed:
                         _perturb(state.trainable)
-                    self._require_no_memory(method, examples)
+                    self._require_no_carried_state(method, examples)
                     self._require_no_learning_in_forward(method, examples)
                     if objective.step is None and objective.batching.collate is None:
                         self._require_separate_outputs(examples)
@@ -102,7 +102,7 @@ class Trial:
         return telling + others, errors
 
     def _norm(self, gradients: RecordGradients, *examples: Any) -> float:
-        with self._memory.undone():
+        with self._outside.undone():
             return float(norms_of(gradients.of_examples(*examples)))
 
     def _require_no_comparing(self, method: Method, idle: list[Any]) -> None:
@@ -138,8 +138,11 @@ class Trial:
                     "beforehand from public data, or let only the optimiser change it"
                 )
 
-    def _require_no_memory(self, method: Method, examples: list[Any]) -> None:
-        with self._memory.ruled_out(method, examples[:2]), self._gradients(method) as gradients:
+    def _require_no_carried_state(self, method: Method, examples: list[Any]) -> None:
+        with (
+            self._outside.without_effect(method, examples[:2]),
+            self._gradients(method) as gradients,
+        ):
             for example in examples:
                 with suppress(Exception):
                     gradients.of_examples(example)
@@ -170,7 +173,7 @@ class Trial:
 
     def _output(self, examples: list[Any]) -> Tensor | None:
         state = self._state
-        with disposable(state.model), suppress(Exception), seeded(0, state.device):
+        with discarding_changes(state.model), suppress(Exception), seeded(0, state.device):
             state.model.eval()
             batch = default_collate(examples)
             batch = self._objective.batching.placed(batch, state)
@@ -188,7 +191,7 @@ class Trial:
                     (each * 2)[: min(gradients.at_once, max(2, len(each)))] for each in groups
                 ]
                 gradients.side_by_side(groups[0])
-            with disposable(self._state.model):
+            with discarding_changes(self._state.model):
                 self._state.model.eval()  # vmap and plain autograd draw dropout differently.
                 with self._gradients(method) as gradients:
                     return all(self._same_both_ways(gradients, group) for group in groups)

@@ -29,7 +29,7 @@ def new_model(make_model: MakeModel, seed: int, device: torch.device) -> nn.Modu
     return model
 
 
-class Workbench:
+class IsolatedModel:
     """The model, and the loss, metric and step among the `functions`, which hold state too."""
 
     def __init__(
@@ -43,20 +43,20 @@ class Workbench:
         self.state = ModelState(model.to(device), outside)
         if model is functions["make_model"]:
             as_given.restore()
-        roots = {k: v for name in _HELPERS for k, v in holders(name, functions[name])}
+        roots = {k: v for name in _HELPERS for k, v in objects_of(name, functions[name])}
         self.helpers = Snapshot(roots, outside=[*outside, *model.modules(), *model.parameters()])
         self._loss = functions["loss"]
 
     @contextmanager
     def scoring(self, weights: Weights, seed: int) -> Iterator[nn.Module]:
         """In evaluation mode, and without gradients."""
-        with self._lent(weights, seed) as model, torch.no_grad():
+        with self._as_made(weights, seed) as model, torch.no_grad():
             model.eval()
             yield model
 
     @contextmanager
     def training(self, weights: Weights, seed: int) -> Iterator[nn.Module]:
-        with self._lent(weights, seed) as model, torch.enable_grad():
+        with self._as_made(weights, seed) as model, torch.enable_grad():
             self.state.pristine.reseed(seed)
             self.helpers.reseed(seed)
             for _, tensor in self.state.pristine.tensors + self.helpers.tensors:
@@ -68,8 +68,12 @@ class Workbench:
             yield model
 
     @contextmanager
-    def _lent(self, weights: Weights, seed: int) -> Iterator[nn.Module]:
-        with self.helpers.lent(), self.state.working(weights) as model, seeded(seed, self._device):
+    def _as_made(self, weights: Weights, seed: int) -> Iterator[nn.Module]:
+        with (
+            self.helpers.applied(),
+            self.state.working(weights) as model,
+            seeded(seed, self._device),
+        ):
             yield model
 
 
@@ -84,14 +88,12 @@ def _programs_own(functions: Mapping[str, object]) -> list[object]:
     return [*variables, *(owner for owner in owners if not isinstance(owner, nn.Module))]
 
 
-def holders(name: str, helper: Any) -> Iterator[tuple[str, object]]:
+def objects_of(name: str, helper: Any) -> Iterator[tuple[str, object]]:
     """The modules that it is or names. Its other variables, such as a log, stay the user's."""
-    named: dict[str, object] = {}
+    named: dict[Any, object] = {}
     if isinstance(helper, partial):
-        yield from holders(name, helper.func)
-        named = {
-            str(key): value for key, value in (*enumerate(helper.args), *helper.keywords.items())
-        }
+        yield from objects_of(name, helper.func)
+        named = dict(enumerate(helper.args)) | helper.keywords
     elif isinstance(helper, FunctionType):
         with suppress(ValueError):  # A variable that is not assigned yet.
             variables = inspect.getclosurevars(helper)

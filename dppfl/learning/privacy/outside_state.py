@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dppfl.learning.privacy.clipping import Rows
+from dppfl.learning.privacy.clipping import GradientRows
 from dppfl.learning.privacy.gradients import Method, Objective, RecordGradients, agree
-from dppfl.learning.privacy.rewind import disposable
+from dppfl.learning.privacy.rewind import discarding_changes
 from dppfl.learning.torch.seeding import seeded
 from dppfl.learning.torch.state.parts import Part
 from dppfl.learning.torch.state.snapshot import Snapshot, is_library
@@ -28,17 +28,17 @@ class CarriedStateError(InputError):
     """Earlier records have changed a record's gradient."""
 
 
-class Memory:
+class OutsideState:
     def __init__(self, state: ModelState, objective: Objective) -> None:
         self._state, self._objective = state, objective
 
     @contextmanager
-    def ruled_out(self, method: Method, witnesses: list[Any]) -> Iterator[None]:
-        """The witnesses' gradients must be the same after the block as before it."""
+    def without_effect(self, method: Method, references: list[Any]) -> Iterator[None]:
+        """The gradients of these examples must be the same after the block as before it."""
         weights = [parameter.detach().clone() for parameter in self._state.trainable]
-        before = [self._gradient(method, example, weights) for example in witnesses]
+        before = [self._gradient(method, example, weights) for example in references]
         yield
-        for example, expected in zip(witnesses, before, strict=True):
+        for example, expected in zip(references, before, strict=True):
             if not agree(expected, self._gradient(method, example, weights), self._state.dtype):
                 raise CarriedStateError(
                     "with differential privacy, a record's gradient must not depend on the records "
@@ -49,7 +49,7 @@ class Memory:
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        """A running maximum that a trial had filled would look like a constant afterwards."""
+        """A running maximum that a dry run had filled would look like a constant afterwards."""
         objective, names = self._objective, []
         held: list[object] = []
         code = (objective.loss, objective.step, objective.batching.collate)
@@ -69,9 +69,9 @@ class Memory:
         finally:
             snapshot.restore()
 
-    def _gradient(self, method: Method, example: Any, weights: list[Tensor]) -> Rows:
+    def _gradient(self, method: Method, example: Any, weights: list[Tensor]) -> GradientRows:
         state = self._state
-        with disposable(state.model), self.undone(), seeded(0, state.device):
+        with discarding_changes(state.model), self.undone(), seeded(0, state.device):
             for parameter, values in zip(state.trainable, weights, strict=True):
                 parameter.detach().copy_(values)
             with RecordGradients(state, self._objective, method) as gradients, suppress(Exception):
