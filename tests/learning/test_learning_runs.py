@@ -33,7 +33,7 @@ def test_an_example_matches_the_same_training_without_the_protocol(
     monkeypatch.chdir(tmp_path)
     # A busy machine must not cost the run a client, or the two trainings would differ.
     monkeypatch.setitem(vars(dppfl), "run", partial(dppfl.run, deadlines={"silence": 60}))
-    script = runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    script = runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     task, result = script["task"], script["result"]
     plain = average_rounds(task, clients=len(result.rounds[0].clients), rounds=len(result.rounds))
     assert result.accuracy > at_least
