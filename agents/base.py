@@ -117,11 +117,11 @@ class Agent(ABC):
     def __init__(self, signer: Signer, chain: Chain) -> None:
         self.name = signer.name
         self.state = chain.state
+        self.now = Now(0.0, 0)
         self.deadline = math.inf
         self.signer = signer
         # Signed statements that did not fit the step. The node puts its intake's count here.
         self.refused: Counter[Refusal] = Counter()
-        self._now = Now(0.0, 0)
         self._effects: list[Effect] = []
         self._round = 0
         self._next_heartbeat: float | None = -math.inf
@@ -129,7 +129,7 @@ class Agent(ABC):
 
     def step(self, given: Input, now: Now) -> list[Effect]:
         """Take one input. The first must be the chain, caught up with the ledger."""
-        self._now, self.deadline = now, math.inf
+        self.now, self.deadline = now, math.inf
         if isinstance(given, Chain):
             self.state = given.state
             if self._round != self.state.round.number:
@@ -148,13 +148,19 @@ class Agent(ABC):
         effects, self._effects = self._effects, []
         return effects
 
+    def start(self, job: Job) -> None:
+        self._effects.append(job)
+
+    def wake_at(self, seconds: float) -> None:
+        self.deadline = min(self.deadline, seconds)
+
     @abstractmethod
     def _begin_round(self) -> None:
         """Forget the last round."""
 
     @abstractmethod
     def _advance(self) -> None:
-        """Do what is due, and name any deadline with `_wake_at`."""
+        """Do what is due, and name any deadline with `wake_at`."""
 
     def _ledger_moved(self, chain: Chain) -> None:
         return
@@ -168,20 +174,17 @@ class Agent(ABC):
     def _sign(self, payload: Payload, wave: int | None = None) -> Event[Any]:
         wave = self.state.round.wave if wave is None else wave
         # Readers take a stamp that does not rise for a replay, and a wall clock can be set back.
-        self._last_stamp = max(self._last_stamp + 1, self._now.unix_ms)
+        self._last_stamp = max(self._last_stamp + 1, self.now.unix_ms)
         return self.signer.sign(payload, round=self._round, wave=wave, sent_ms=self._last_stamp)
 
     def _publish(self, payload: Payload, wave: int | None = None) -> None:
         self._effects.append(Publish(self._sign(payload, wave)))
 
-    def _wake_at(self, seconds: float) -> None:
-        self.deadline = min(self.deadline, seconds)
-
     def _keep_beating(self) -> None:
-        now, interval = self._now.seconds, self.state.standing.deadlines.heartbeat
+        now, interval = self.now.seconds, self.state.standing.deadlines.heartbeat
         if self._next_heartbeat is None:  # A round that is over sooner needs no heartbeat.
             self._next_heartbeat = now + interval
         elif now >= self._next_heartbeat:
             self._publish(Heartbeat())
             self._next_heartbeat = now + interval
-        self._wake_at(self._next_heartbeat)
+        self.wake_at(self._next_heartbeat)

@@ -63,7 +63,7 @@ class Client(Agent):
             if not self._training_begun:
                 self._training_begun = True
                 context = context_for(self.state, self.name, self._private_folder)
-                self._effects.append(Train(self.state, self._task, self.name, context))
+                self.start(Train(self.state, self._task, self.name, context))
         elif stage is Stage.UPLOAD and (attempt := self._grouped_attempt()):
             self._keep_beating()
             if self._uploaded_wave < self.state.round.wave:
@@ -125,4 +125,4 @@ class Client(Agent):
         wave = Wave(state.charter.federation, self._round, state.round.wave, state.model_digest)
         received, given = share_seeds(wave, self.name, attempt.round_key, mates)
         added = (*attempt.mask_seeds, *received)
-        self._effects.append(MaskUpdate(state, self.name, attempt.local, added, tuple(given)))
+        self.start(MaskUpdate(state, self.name, attempt.local, added, tuple(given)))

@@ -43,7 +43,7 @@ class Committer(Agent):
             self._effects.append(Publish(initial))
 
     def _begin_round(self) -> None:
-        self._pulse = Pulse(self._now.seconds, self.state.standing.deadlines.silence)
+        self._pulse = Pulse(self.now.seconds, self.state.standing.deadlines.silence)
         self._recovery: Recovery | None = None
         self._early: list[Event[MaskSum]] = []
         self._evidence: list[Event[MaskSum]] | None = None
@@ -53,10 +53,10 @@ class Committer(Agent):
     def _ledger_moved(self, chain: Chain) -> None:
         self._pulse.silence = self.state.standing.deadlines.silence
         if self.state.round.stage is Stage.OPENING:  # Nobody beats while the run lies ended.
-            self._pulse.since = self._now.seconds
+            self._pulse.since = self.now.seconds
         self._submit_next_order()
         if self.state.round.stage is Stage.SEALED and self._recovery is None:
-            self._recovery = Recovery(self.state, self._pulse, self._now.seconds)
+            self._recovery = Recovery(self.state, self._pulse, self.now.seconds)
             for mask_sum in self._early:
                 self._take_mask_sum(mask_sum)
 
@@ -69,7 +69,7 @@ class Committer(Agent):
         elif isinstance(given.payload, decisions.Decision):
             self._effects.append(Submit(given))
         elif given.sender in self.state.charter.members:  # Uploads are read for their vectors.
-            self._pulse.hear(given, self._now.seconds)
+            self._pulse.hear(given, self.now.seconds)
             if isinstance(given.payload, MaskSum):
                 self._take_mask_sum(given)
 
@@ -93,7 +93,7 @@ class Committer(Agent):
             return
         self._recovery.hear(mask_sum)
         if mask_sum.payload.published:
-            self._effects.append(CheckVector(self.state, mask_sum))
+            self.start(CheckVector(self.state, mask_sum))
 
     def _advance(self) -> None:
         recovery = self._recovery
@@ -103,16 +103,16 @@ class Committer(Agent):
             self._evidence = recovery.conflict
             self._halt(HaltReason.HOLDERS_DISAGREE)
             return
-        requests, settled = recovery.review(self._now.seconds)
+        requests, settled = recovery.review(self.now.seconds)
         for request in requests:
             self._publish(request)
         if not settled:
-            self._wake_at(recovery.deadline)
+            self.wake_at(recovery.deadline)
             return
         self._evidence = recovery.evidence()
         if self.state.roster.cohorts:
             assert isinstance(self._task, GatesCohorts), "cohorts need a hold-out score"
-            self._effects.append(GateCohorts(self.state, self._task, self.name, self._pools()))
+            self.start(GateCohorts(self.state, self._task, self.name, self._pools()))
         else:
             self._unmask()
 
@@ -121,7 +121,7 @@ class Committer(Agent):
 
     def _unmask(self) -> None:
         accepted = tuple(closing_rules.verdicts(self.state, self._gate))
-        self._effects.append(Unmask(self.state, self.name, self._pools(), accepted))
+        self.start(Unmask(self.state, self.name, self._pools(), accepted))
 
     def _finish(self, job: Job, result: Any) -> None:
         if isinstance(job, CheckVector):
@@ -144,7 +144,7 @@ class Committer(Agent):
         if unmasked.moments_ref:
             self._publish(NewMoments(unmasked.moments_ref))
         if self._task is not None and isinstance(self._task, Evaluates | ReportsTestScore):
-            self._effects.append(ScoreModel(self.state, self._task, unmasked.model))
+            self.start(ScoreModel(self.state, self._task, unmasked.model))
         else:
             self._commit(Scores())
 

@@ -109,7 +109,7 @@ class Member(Agent):
             except BadEscrowError as error:
                 self._complaints[given.sender] = error.reason
             linger = self.state.standing.deadlines.heartbeat
-            self._receipts_due = min(self._receipts_due, self._now.seconds + linger)
+            self._receipts_due = min(self._receipts_due, self.now.seconds + linger)
 
     def _take_escrow(self, ready: Event[Ready], key: X25519PrivateKey) -> None:
         announcement = self._verifier.announcement_in(self.state, ready)
@@ -134,10 +134,10 @@ class Member(Agent):
         if not self._acknowledged and not self._complaints:
             return
         everyone_answered = len(self._answered) >= len(self.state.clients)
-        if everyone_answered or self._now.seconds >= self._receipts_due:
+        if everyone_answered or self.now.seconds >= self._receipts_due:
             self._publish(Receipts(tuple(self._acknowledged), self._complaints))
             self._acknowledged, self._complaints, self._receipts_due = [], {}, math.inf
-        self._wake_at(self._receipts_due)
+        self.wake_at(self._receipts_due)
 
     def _may_answer(self) -> bool:
         """One seal a round, whatever the ledger says after a restart, and never a small one."""
@@ -174,7 +174,7 @@ class Member(Agent):
             )
             for client in state.pools[pool]
         )
-        self._effects.append(SumMasks(state, self.name, pool, holder_set, publish, seeds))
+        self.start(SumMasks(state, self.name, pool, holder_set, publish, seeds))
 
     def _finish(self, job: Job, result: Any) -> None:
         assert isinstance(job, SumMasks) and job.state.round.seal is not None

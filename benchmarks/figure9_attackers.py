@@ -86,7 +86,7 @@ class ForgedSender(Client):
             Upload(announcement, replace_fields(payload.vector, owner=victim)),
             round=now.number,
             wave=now.wave,
-            sent_ms=self._now.unix_ms,
+            sent_ms=self.now.unix_ms,
         )
         return self._effects.append(Publish(forged))
 

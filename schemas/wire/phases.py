@@ -1,4 +1,4 @@
-"""A round's phases, in order. Scenarios, the audit, the report and the status all read this table.
+"""A round's phases, in order. The coordinator, scenarios, audit and report all read this table.
 
 The ledger knows only stages, since it moves by decisions. A stage may hold several phases.
 """
@@ -33,14 +33,13 @@ class Phase:
         return self.topic.value
 
 
-PHASES = (
-    Phase(Stage.OPENING, events.MemberKey, decisions.Open),
-    Phase(Stage.READY, events.Ready, None),
-    Phase(Stage.READY, events.Receipts, decisions.Group),
-    Phase(Stage.UPLOAD, events.Upload, decisions.Seal),
-    Phase(Stage.SEALED, events.MaskSum, None),
-    Phase(Stage.SEALED, events.NewModel, decisions.Commit),
-)
+OPEN = Phase(Stage.OPENING, events.MemberKey, decisions.Open)
+READY = Phase(Stage.READY, events.Ready, None)
+ESCROW = Phase(Stage.READY, events.Receipts, decisions.Group)
+UPLOAD = Phase(Stage.UPLOAD, events.Upload, decisions.Seal)
+RECOVER = Phase(Stage.SEALED, events.MaskSum, None)
+COMMIT = Phase(Stage.SEALED, events.NewModel, decisions.Commit)
+PHASES = (OPEN, READY, ESCROW, UPLOAD, RECOVER, COMMIT)
 
 
 @dataclass(frozen=True)
