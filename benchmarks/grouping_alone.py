@@ -6,11 +6,11 @@ from experiment import CLIENTS, context
 
 from dppfl.protocol.grouping import form_groups
 from dppfl.protocol.model import Layout, Model
+from dppfl.protocol.model.encoding import encoding_for
+from dppfl.protocol.model.update import encoded_update
 from dppfl.protocol.reputation import STARTING_REPUTATION
-from dppfl.protocol.secure_sum.aggregation import Pool
-from dppfl.protocol.secure_sum.field import encoding_for
 from dppfl.protocol.secure_sum.shares import Wave, share_seeds
-from dppfl.protocol.secure_sum.update import write_upload
+from dppfl.protocol.secure_sum.sums import Pool, vector_bytes, write_masked
 from dppfl.protocol.secure_sum.vectors import MemoryVectors, in_order, read_whole, write_whole
 from dppfl.schemas.wire.rules import Rules
 
@@ -29,16 +29,14 @@ class SharedSum:
         wave = Wave(bytes(32), round=1, wave=0, model=bytes(32))
         keys = {name: X25519PrivateKey.generate() for name in group}
         public = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
-        size = self._base.layout.vector_bytes(self._encoding.field)
+        size = vector_bytes(self._encoding.field, self._base.layout.parameters)
         for name, local in group.items():
             mates = {mate: key for mate, key in public.items() if mate != name}
             received, given = share_seeds(wave, name, keys[name], mates)
-            self._uploads[name] = write_upload(
+            self._uploads[name] = write_masked(
                 self._vectors.create(1, name, size),
-                local=local,
-                base=self._base,
-                encoding=self._encoding,
-                weight=1.0,
+                self._encoding.field,
+                encoded_update(local, self._base, self._encoding, weight=1.0),
                 added=received,
                 subtracted=given,
                 each=in_order,

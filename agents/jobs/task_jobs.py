@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from dppfl.agents.base import Job, Workspace
 from dppfl.agents.jobs.vector_jobs import vectors_for
+from dppfl.protocol.aggregation import aggregate
 from dppfl.protocol.cohort_gate import Bar, contenders
 from dppfl.protocol.contract.state import UNPROTECTED, State
-from dppfl.protocol.model import Model, is_whole
-from dppfl.protocol.secure_sum.aggregation import NonzeroCheckError, Pool, aggregate
-from dppfl.protocol.secure_sum.update import BadUpdateError, check_update
+from dppfl.protocol.model.layout import Model, is_whole
+from dppfl.protocol.model.update import BadUpdateError, check_update
+from dppfl.protocol.secure_sum.sums import NonzeroCheckError, Pool
 from dppfl.schemas import limits
 from dppfl.schemas import task as tasks
 from dppfl.schemas.errors import DppflError, RunError

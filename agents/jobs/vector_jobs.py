@@ -6,11 +6,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dppfl.agents.base import Job, Workspace
+from dppfl.protocol.aggregation import aggregate
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.model import Model
-from dppfl.protocol.secure_sum.aggregation import NonzeroCheckError, Pool, aggregate
-from dppfl.protocol.secure_sum.masks import write_mask_sum
-from dppfl.protocol.secure_sum.update import write_upload
+from dppfl.protocol.model.update import encoded_update
+from dppfl.protocol.secure_sum.sums import NonzeroCheckError, Pool, write_masked
 from dppfl.protocol.secure_sum.vectors import (
     CorruptVectorError,
     VectorError,
@@ -30,13 +30,11 @@ class MaskUpdate(Job):
     subtracted: tuple[bytes, ...]
 
     def run(self, workspace: Workspace) -> VectorRef:
-        state = self.state
-        return write_upload(
+        state, weight = self.state, self.state.round.entrants[self.client].weight
+        return write_masked(
             workspace.vectors.create(state.round.number, self.client, state.vector_bytes),
-            local=self.local,
-            base=workspace.model(state),
-            encoding=state.encoding,
-            weight=state.round.entrants[self.client].weight,
+            state.encoding.field,
+            encoded_update(self.local, workspace.model(state), state.encoding, weight),
             added=self.added,
             subtracted=self.subtracted,
             each=workspace.each,
@@ -94,7 +92,7 @@ class SumMasks(Job):
         create = workspace.vectors.create if self.publish else VectorWriter
         writer = create(state.round.number, self.member, state.vector_bytes)
         field = state.encoding.field
-        return write_mask_sum(writer, state.layout, field, self.seeds, workspace.each)
+        return write_masked(writer, field, values=None, added=self.seeds, each=workspace.each)
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,7 +6,6 @@ from typing import Any
 from dppfl.protocol.contract import statements
 from dppfl.protocol.contract.chain import NO_HEAD, Chain, link
 from dppfl.protocol.contract.statements import Verifier
-from dppfl.protocol.secure_sum.aggregation import moments_bytes
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.wire import decisions, events
 from dppfl.schemas.wire.envelope import Event
@@ -146,7 +145,7 @@ class Intake:
             case events.NewModel(vector):
                 statements.check_vector(event, vector, state.layout.model_bytes)
             case events.NewMoments(vector):
-                statements.check_vector(event, vector, moments_bytes(state))
+                statements.check_vector(event, vector, state.moments_bytes)
 
 
 # These hold whichever round a reader's view has reached.

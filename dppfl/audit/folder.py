@@ -22,7 +22,6 @@ from dppfl.chaincode_adapter.fabric.extra import require_fabric_extra
 from dppfl.chaincode_adapter.interface import LedgerUnavailableError
 from dppfl.protocol.contract.chain import NO_HEAD, Chain, link
 from dppfl.protocol.contract.state import State
-from dppfl.protocol.secure_sum.aggregation import moments_bytes
 from dppfl.protocol.secure_sum.vectors import ForEach, in_order
 from dppfl.schemas import limits
 from dppfl.schemas.errors import InputError
@@ -155,7 +154,7 @@ class FolderAudit:
         """No model rests on these. Their names give their digests, so damage still shows."""
         named = {self._vectors.path(ref) for ref in audited.vectors}
         state, number = audited.state, audited.number
-        largest = max(state.vector_bytes, state.layout.model_bytes, moments_bytes(state))
+        largest = max(state.vector_bytes, state.layout.model_bytes, state.moments_bytes)
         for path in self._vectors.files(number):
             if path in named:
                 continue
@@ -188,7 +187,7 @@ class FolderAudit:
 
 
 def _require_memory_for(state: State) -> None:
-    needed = 2 * state.layout.model_bytes + moments_bytes(state)
+    needed = 2 * state.layout.model_bytes + state.moments_bytes
     if needed > (memory := psutil.virtual_memory().total):
         raise InputError(
             f"recomputing this run's model takes {needed / 1e9:,.1f} GB of memory,"

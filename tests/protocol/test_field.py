@@ -5,7 +5,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dppfl.protocol.secure_sum.field import COMPACT, STANDARD, FieldSum, encoding_for
+from dppfl.protocol.model.encoding import encoding_for
+from dppfl.protocol.secure_sum.field import COMPACT, STANDARD, FieldSum
 from dppfl.schemas.wire.rules import Rules
 
 FIELDS = pytest.mark.parametrize("field", [STANDARD, COMPACT], ids=["standard", "compact"])

@@ -4,11 +4,12 @@ from collections.abc import Collection, Sequence
 
 from dppfl.audit.replay.ledger_walk import Step
 from dppfl.audit.verdict import FailedAuditError, Finding
+from dppfl.protocol.aggregation import aggregate
 from dppfl.protocol.contract.closing_rules import verdicts
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.model import Model
-from dppfl.protocol.secure_sum.aggregation import NonzeroCheckError, Pool, aggregate
 from dppfl.protocol.secure_sum.field import Field
+from dppfl.protocol.secure_sum.sums import NonzeroCheckError, Pool
 from dppfl.protocol.secure_sum.vectors import (
     Bytes,
     ForEach,

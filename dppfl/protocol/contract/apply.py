@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dppfl.protocol.contract import closing_rules, operator_rules, round_rules
 from dppfl.protocol.contract.state import State, Writes
 from dppfl.protocol.contract.statements import Verifier
-from dppfl.protocol.secure_sum.aggregation import Pool
+from dppfl.protocol.secure_sum.sums import Pool
 from dppfl.protocol.secure_sum.vectors import VectorError, VectorSource, digest_of
 from dppfl.schemas.wire import decisions
 from dppfl.schemas.wire.envelope import Event

@@ -13,7 +13,7 @@ from dppfl.protocol.contract.round_rules import expect
 from dppfl.protocol.contract.state import Round, RoundRecord, Standing, State, Writes
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.reputation import updated_reputations
-from dppfl.protocol.secure_sum.aggregation import Pool, moments_bytes
+from dppfl.protocol.secure_sum.sums import Pool
 from dppfl.schemas.wire.decisions import Abandon, Commit, Gate, Halt, Skip
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import MaskSum
@@ -130,9 +130,9 @@ def _check_results(state: State, event: Event[Commit]) -> None:
     for total in decision.sums:
         statements.check_vector(event, total, state.vector_bytes)
     statements.check_vector(event, decision.model, state.layout.model_bytes)
-    require(bool(decision.moments) == bool(moments_bytes(state)), Refusal.BAD_VECTOR, "moments")
+    require(bool(decision.moments) == bool(state.moments_bytes), Refusal.BAD_VECTOR, "moments")
     if decision.moments:
-        statements.check_vector(event, decision.moments, moments_bytes(state))
+        statements.check_vector(event, decision.moments, state.moments_bytes)
     gate = decision.gate
     gated = {len(gate.alone), len(gate.joined), len(gate.sizes)} if gate else None
     expected = {pools} if state.roster.cohorts else None

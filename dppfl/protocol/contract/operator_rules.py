@@ -9,7 +9,7 @@ from dppfl.protocol.contract import certificates
 from dppfl.protocol.contract.state import Charter, Party, Roster, Round, Standing, State, Writes
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.model import Layout
-from dppfl.protocol.secure_sum.field import FEWEST_FRACTIONAL_BITS, encoding_for
+from dppfl.protocol.model.encoding import FEWEST_FRACTIONAL_BITS, encoding_for
 from dppfl.schemas import formats, limits
 from dppfl.schemas.wire.decisions import Amend, Enrol, Genesis, Retime, Revoke, Stop
 from dppfl.schemas.wire.envelope import Event

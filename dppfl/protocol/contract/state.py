@@ -10,9 +10,11 @@ from typing import Any, Literal
 from msgspec import UNSET, UnsetType
 
 from dppfl.protocol.model import Layout
+from dppfl.protocol.model.encoding import Encoding, encoding_for
+from dppfl.protocol.model.mean import MOMENT_ROWS
 from dppfl.protocol.reputation import STARTING_REPUTATION
-from dppfl.protocol.secure_sum.field import Encoding, encoding_for
 from dppfl.protocol.secure_sum.masks import Committee
+from dppfl.protocol.secure_sum.sums import vector_bytes
 from dppfl.schemas import formats
 from dppfl.schemas.wire.decisions import NO_TERMS, Terms
 from dppfl.schemas.wire.envelope import unpack
@@ -214,7 +216,11 @@ class State:
 
     @cached_property
     def vector_bytes(self) -> int:
-        return self.layout.vector_bytes(self.encoding.field)
+        return vector_bytes(self.encoding.field, self.layout.parameters)
+
+    @property
+    def moments_bytes(self) -> int:
+        return 4 * MOMENT_ROWS[self.rules.server.optimizer] * self.layout.parameters
 
     @cached_property
     def model_digest(self) -> bytes:

@@ -5,7 +5,6 @@ standard field's word and two fit the compact one's. Working space belongs to th
 result is valid only until that thread next uses the same slot.
 """
 
-import math
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,12 +16,9 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import DTypeLike, NDArray
 
 from dppfl.schemas.limits import CHUNK_BYTES
-from dppfl.schemas.wire.rules import Rules
 
 Words = NDArray[Any]
 
-FRACTIONAL_BITS = 30
-FEWEST_FRACTIONAL_BITS = 8
 # The slot for anything that is used up at once. Sharing it keeps the work within the L2 cache.
 PASSING = "passing"
 _TAG_BYTES = 16
@@ -121,9 +117,11 @@ class FieldSum:
         self._load = 0  # The total is at most this many times q.
         self._borrowed = 0  # This many times q is still to be added, to undo wrapping below 0.
 
-    def start_from(self, whole_numbers: NDArray[np.float64]) -> None:
-        """Begin with signed values below q/2 in size."""
-        np.copyto(self._total.view(self._field.signed_word), whole_numbers, casting="unsafe")
+    def start_from(self, whole_numbers: NDArray[Any]) -> None:
+        """Begin with signed values below q/2 in size, followed by zeros."""
+        signed, count = self._total.view(self._field.signed_word), len(whole_numbers)
+        np.copyto(signed[:count], whole_numbers, casting="unsafe")
+        signed[count:] = 0
         self._load, self._borrowed = 1, 1
         self._count_in()  # With q added they may pass q, so they count as two.
 
@@ -172,29 +170,3 @@ class FieldSum:
         else:
             _reduce_once(field, total, self._spare)
         self._load, self._borrowed = 1, 0
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """A round's fixed-point format."""
-
-    field: Field
-    fractional_bits: int
-    largest_delta: float  # So that all enrolled clients together cannot wrap the sum.
-
-    @property
-    def scale(self) -> float:
-        return math.ldexp(1.0, self.fractional_bits)
-
-
-def encoding_for(rules: Rules, enrolled: int) -> Encoding:
-    field = COMPACT if rules.field == "compact" else STANDARD
-    bound = (field.prime - 1) // (2 * enrolled)
-    # The bound may round up on its way to a float, so step back from it.
-    room = math.nextafter(float(bound), 0) if bound > 2**53 else float(bound)
-    if rules.range is None:
-        return Encoding(field, FRACTIONAL_BITS, math.ldexp(room, -FRACTIONAL_BITS))
-    bits = FRACTIONAL_BITS
-    while math.ldexp(rules.range, bits) > room:
-        bits -= 1
-    return Encoding(field, bits, rules.range)

@@ -13,14 +13,9 @@ from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from dppfl.protocol.model import Layout
-from dppfl.protocol.secure_sum.field import Field, FieldSum
 from dppfl.protocol.secure_sum.shares import SEED_BYTES, derive
-from dppfl.protocol.secure_sum.vectors import ForEach, VectorWriter
 from dppfl.schemas.wire.envelope import pack
-from dppfl.schemas.wire.primitives import VectorRef
 from dppfl.schemas.wire.reasons import DropReason
 
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
@@ -119,19 +114,3 @@ class MaskScope:
 
     def _bound(self, purpose: str, *rest: object) -> tuple[object, ...]:
         return (purpose, self.federation, self.round, self.client, *rest)
-
-
-def write_mask_sum(
-    writer: VectorWriter, layout: Layout, field: Field, seeds: Sequence[bytes], each: ForEach
-) -> VectorRef:
-    streams = [AESGCM(seed) for seed in seeds]
-
-    def write_chunk(chunk: int) -> None:
-        _, length = layout.chunk_range(field, chunk)
-        total = FieldSum(field, length)
-        for words in field.draw(streams, chunk, length):
-            total.add(words)
-        writer.write(chunk, total.result())
-
-    each(write_chunk, writer.chunks)
-    return writer.finish()

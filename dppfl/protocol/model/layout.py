@@ -11,7 +11,6 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from dppfl.protocol.secure_sum.field import Field
 from dppfl.protocol.secure_sum.vectors import Bytes
 from dppfl.schemas import limits
 from dppfl.schemas.errors import InputError
@@ -19,7 +18,6 @@ from dppfl.schemas.task import Weights
 from dppfl.schemas.wire.envelope import pack
 from dppfl.schemas.wire.primitives import Dtype, TensorSpec
 
-ZERO_COORDINATES = 4
 _ALIGNMENT = 8
 VARIANCE_ENDINGS = ("running_var", "moving_variance")
 _BUFFER_ENDINGS = ("running_mean", "moving_mean", *VARIANCE_ENDINGS)
@@ -62,17 +60,9 @@ class Layout:
             )
         return layout
 
-    def vector_bytes(self, field: Field) -> int:
-        return (self.parameters + ZERO_COORDINATES) * field.word.itemsize
-
-    def chunk_range(self, field: Field, index: int) -> tuple[int, int]:
-        """A chunk's first coordinate and its length."""
-        start = index * field.chunk_length
-        return start, min(field.chunk_length, self.parameters + ZERO_COORDINATES - start)
-
     def pieces(self, start: int, length: int) -> Iterator[tuple[int, slice, slice]]:
         """For each tensor in a range: its index, its part in the range, and where that lies."""
-        stop = min(start + length, self.parameters)
+        stop = start + length
         index = bisect.bisect_right(self.starts, start) - 1
         while index < len(self.tensors) and self.starts[index] < stop:
             first = self.starts[index]

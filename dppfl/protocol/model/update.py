@@ -1,17 +1,16 @@
-"""A client's update: checked, encoded in fixed point, shared within its group, and masked."""
+"""A client's update: checked, then encoded in fixed point."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import NDArray
 
-from dppfl.protocol.model import Model, is_whole
-from dppfl.protocol.secure_sum.field import PASSING, Encoding, FieldSum, scratch
-from dppfl.protocol.secure_sum.vectors import ForEach, VectorWriter
-from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.protocol.model.encoding import Encoding
+from dppfl.protocol.model.layout import Model, is_whole
+from dppfl.protocol.secure_sum.field import PASSING, scratch
+from dppfl.protocol.secure_sum.sums import GiveValues
 from dppfl.schemas.wire.reasons import DropReason
 
 
@@ -84,35 +83,15 @@ def _difference(local: NDArray[Any], base: NDArray[Any], out: NDArray[np.float64
         np.subtract(local, base, out=out, dtype=np.float64)
 
 
-def write_upload(
-    writer: VectorWriter,
-    *,
-    local: Model,
-    base: Model,
-    encoding: Encoding,
-    weight: float,
-    added: Sequence[bytes],
-    subtracted: Sequence[bytes],
-    each: ForEach,
-) -> VectorRef:
-    """Write z = encode(weight · delta) + the `added` seeds' streams − the `subtracted` ones'."""
-    layout, field = base.layout, encoding.field
-    plus, minus = [AESGCM(seed) for seed in added], [AESGCM(seed) for seed in subtracted]
+def encoded_update(local: Model, base: Model, encoding: Encoding, weight: float) -> GiveValues:
+    """round(weight · delta · 2^f), for any range of coordinates."""
 
-    def write_chunk(chunk: int) -> None:
-        start, length = layout.chunk_range(field, chunk)
-        delta = scratch(PASSING, np.float64, length)
-        for tensor, part, place in layout.pieces(start, length):
+    def encode(start: int, count: int) -> NDArray[np.float64]:
+        delta = scratch(PASSING, np.float64, count)
+        for tensor, part, place in base.layout.pieces(start, count):
             _difference(local.flat[tensor][part], base.flat[tensor][part], delta[place])
-        delta[max(0, layout.parameters - start) :] = 0
         delta *= weight * encoding.scale
-        total = FieldSum(field, length)
-        total.start_from(np.rint(delta, out=delta))
-        for words in field.draw(plus, chunk, length):
-            total.add(words)
-        for words in field.draw(minus, chunk, length):
-            total.subtract(words)
-        writer.write(chunk, total.result())
+        np.rint(delta, out=delta)
+        return delta
 
-    each(write_chunk, writer.chunks)
-    return writer.finish()
+    return encode

@@ -1,0 +1,119 @@
+"""The secure sum of vectors of whole numbers, a chunk at a time: masking, then unmasking.
+
+Each vector ends in zero coordinates. They expose a mask or a share that did not cancel.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from numpy.typing import NDArray
+
+from dppfl.protocol.secure_sum.field import Field, FieldSum, Words, scratch
+from dppfl.protocol.secure_sum.vectors import ForEach, VectorSource, VectorWriter
+from dppfl.schemas.wire.primitives import VectorRef
+
+ZERO_COORDINATES = 4
+
+# Each is called once for each chunk, on any thread, and may overwrite the `PASSING` slot.
+GiveValues = Callable[[int, int], NDArray[Any]]  # From a first coordinate and a count.
+TakeSum = Callable[[int, NDArray[Any]], None]  # A first coordinate, and the sums from there on.
+
+
+class NonzeroCheckError(Exception):
+    """The zero coordinates did not come out zero."""
+
+
+def vector_bytes(field: Field, values: int) -> int:
+    return (values + ZERO_COORDINATES) * field.word.itemsize
+
+
+def _span(field: Field, size: int, chunk: int) -> tuple[int, int, int]:
+    """A chunk's first coordinate, its length, and how much of that is not zero coordinates."""
+    start = chunk * field.chunk_length
+    left = size // field.word.itemsize - start
+    length = min(field.chunk_length, left)
+    return start, length, max(0, min(length, left - ZERO_COORDINATES))
+
+
+def write_masked(
+    writer: VectorWriter,
+    field: Field,
+    values: GiveValues | None,
+    *,
+    added: Sequence[bytes],
+    subtracted: Sequence[bytes] = (),
+    each: ForEach,
+) -> VectorRef:
+    """Write the values, if any, + the `added` seeds' streams − the `subtracted` ones'."""
+    plus, minus = [AESGCM(seed) for seed in added], [AESGCM(seed) for seed in subtracted]
+
+    def write_chunk(chunk: int) -> None:
+        start, length, count = _span(field, writer.size, chunk)
+        total = FieldSum(field, length)
+        if values:
+            total.start_from(values(start, count))
+        for words in field.draw(plus, chunk, length):
+            total.add(words)
+        for words in field.draw(minus, chunk, length):
+            total.subtract(words)
+        writer.write(chunk, total.result())
+
+    each(write_chunk, writer.chunks)
+    return writer.finish()
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Clients whose sum is unmasked together."""
+
+    clients: tuple[str, ...]
+    uploads: tuple[VectorRef, ...]
+    mask_sums: tuple[VectorRef, ...]
+
+    @property
+    def vectors(self) -> tuple[VectorRef, ...]:
+        return self.uploads + self.mask_sums
+
+    def unmask(self, field: Field, source: VectorSource, chunk: int) -> Words:
+        """One chunk of S = Z − R."""
+        total = FieldSum(field, self.uploads[0].chunk_size(chunk) // field.word.itemsize)
+        for upload in self.uploads:
+            total.add(source.read(upload, chunk).view(field.word))
+        for mask_sum in self.mask_sums:
+            total.subtract(source.read(mask_sum, chunk).view(field.word))
+        return total.result()
+
+
+def unmask_pools(
+    pools: Sequence[Pool],
+    accepted: Sequence[bool],
+    field: Field,
+    source: VectorSource,
+    take: TakeSum,
+    *,
+    owner: str,
+    each: ForEach,
+) -> tuple[VectorRef, ...]:
+    """Name each pool's S, and give `take` the signed sum over the accepted pools, if any."""
+    upload = pools[0].uploads[0]
+    sums = [VectorWriter(upload.round, owner, upload.size) for _ in pools]
+
+    def unmask_chunk(chunk: int) -> None:
+        start, length, count = _span(field, upload.size, chunk)
+        total = scratch("total", field.signed_word, length)
+        total.fill(0)
+        for pool, ok, writer in zip(pools, accepted, sums, strict=True):
+            words = pool.unmask(field, source, chunk)
+            writer.write(chunk, words)
+            if not ok:
+                continue
+            if words[count:].any():
+                raise NonzeroCheckError
+            total += field.centred(words)
+        if any(accepted):
+            take(start, total[:count])
+
+    each(unmask_chunk, upload.chunks)
+    return tuple(writer.finish() for writer in sums)
