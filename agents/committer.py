@@ -9,7 +9,7 @@ from dppfl.agents.liveness import Pulse
 from dppfl.agents.recovery import Recovery
 from dppfl.protocol.contract import closing_rules, statements
 from dppfl.protocol.contract.chain import NO_HEAD, Chain, link
-from dppfl.schemas.task import Evaluates, GatesCohorts, ReportsTestScore, Task
+from dppfl.schemas.task import Evaluates, GatesCohorts, ReportsTestScore, Task, offers
 from dppfl.schemas.wire import decisions
 from dppfl.schemas.wire.envelope import Event, Signer
 from dppfl.schemas.wire.events import Entry, Heartbeat, MaskSum, NewModel, NewMoments, Upload
@@ -111,7 +111,7 @@ class Committer(Agent):
             return
         self._evidence = recovery.evidence()
         if self.state.roster.cohorts:
-            assert isinstance(self._task, GatesCohorts), "cohorts need a hold-out score"
+            assert offers(self._task, GatesCohorts), "cohorts need a hold-out score"
             self.start(GateCohorts(self.state, self._task, self.name, self._pools()))
         else:
             self._unmask()
@@ -143,7 +143,7 @@ class Committer(Agent):
         self._publish(NewModel(unmasked.model_ref))
         if unmasked.moments_ref:
             self._publish(NewMoments(unmasked.moments_ref))
-        if self._task is not None and isinstance(self._task, Evaluates | ReportsTestScore):
+        if offers(self._task, Evaluates) or offers(self._task, ReportsTestScore):
             self.start(ScoreModel(self.state, self._task, unmasked.model))
         else:
             self._commit(Scores())

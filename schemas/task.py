@@ -1,15 +1,17 @@
 """What dppfl asks of a user's training code."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard, TypeVar, runtime_checkable
 
 from numpy.typing import NDArray
 
 from dppfl.schemas.settings.task import PrivacySettings
 
 Weights = dict[str, NDArray[Any]]
+Extra = TypeVar("Extra")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,20 @@ class Task(Protocol):
 
     def train(self, weights: Weights, context: Context, /) -> Weights:
         """Return the locally trained weights. `weights` is a copy that may be changed."""
+
+
+def offers(task: object, extra: Callable[..., Extra]) -> TypeGuard[Extra]:
+    """Whether a task has the one method of a protocol below.
+
+    `isinstance` is slow on Python 3.11, and from 3.12 misses what `__getattr__` hands on.
+    """
+    return getattr(task, _method_of(extra), None) is not None
+
+
+@cache
+def _method_of(extra: object) -> str:
+    [name] = (name for name in vars(extra) if not name.startswith("_"))
+    return name
 
 
 @runtime_checkable

@@ -21,6 +21,7 @@ from dppfl.protocol.secure_sum.sums import NonzeroCheckError, Pool
 from dppfl.schemas import limits
 from dppfl.schemas import task as tasks
 from dppfl.schemas.errors import DppflError, RunError
+from dppfl.schemas.task import offers
 from dppfl.schemas.wire.decisions import Gate
 from dppfl.schemas.wire.envelope import pack
 from dppfl.schemas.wire.events import PrivacySpent, RenyiOrder
@@ -99,7 +100,7 @@ class Train(TaskJob):
             return SatOut(DropReason.TASK_ERROR, traceback.format_exc(), error)
 
     def _accuracy(self, local: Model) -> float | None:
-        if not hasattr(self.task, "evaluate"):
+        if not offers(self.task, tasks.Evaluates):
             return None
         score = _score(self.task.evaluate(local.weights()))
         return score if score is not None and 0 <= score <= 1 else None
@@ -107,7 +108,7 @@ class Train(TaskJob):
     def _spending(self) -> tuple[PrivacySpent | None, int | None]:
         """The ε on the ledger covers all of a client's updates, so all are private or none."""
         task, context = self.task, self.context
-        spent = task.privacy_spent(context) if hasattr(task, "privacy_spent") else None
+        spent = task.privacy_spent(context) if offers(task, tasks.SpendsPrivacy) else None
         if spent is None:
             if context.privacy_recorded:
                 raise RunError(
@@ -122,7 +123,7 @@ class Train(TaskJob):
                 " cover. Take `epsilon` away, or start a new run"
             )
         order = None
-        if self.state.charter.terms.records_accounts and hasattr(task, "privacy_order"):
+        if self.state.charter.terms.records_accounts and offers(task, tasks.KeepsPrivacyAccount):
             order = task.privacy_order(context)
         try:
             given = (tuple(map(float, spent)), order)
@@ -136,7 +137,7 @@ class Train(TaskJob):
         # The count is public, so it leaves the client only where the weighting needs it.
         if self.state.rules.weighting != "samples":
             return 1
-        if not isinstance(self.task, tasks.CountsSamples):
+        if not offers(self.task, tasks.CountsSamples):
             raise TypeError("weighting by samples needs a task with a samples(client) method")
         count = int(self.task.samples(self.context.client))
         if not 1 <= count <= limits.MAX_SAMPLES:
@@ -165,9 +166,9 @@ class ScoreModel(TaskJob):
         task, weights = self.task, self.model.weights
         score = test_score = None
         try:
-            if isinstance(task, tasks.Evaluates):
+            if offers(task, tasks.Evaluates):
                 score = _score(task.evaluate(weights()))
-            if isinstance(task, tasks.ReportsTestScore):
+            if offers(task, tasks.ReportsTestScore):
                 test_score = _score(task.test_score(weights()))
         except Exception:  # Its failure must cost neither the round nor the other score.
             return Scores(score, error=traceback.format_exc())
