@@ -69,9 +69,9 @@ class Member(Agent):
         return self._round_key
 
     def _ledger_moved(self, chain: Chain) -> None:
-        now, key = self.state.round, self._key()
-        listed = key and now.member_keys.get(self.name) == key.public_key().public_bytes_raw()
-        self._is_in = bool(listed) and (now.stage is Stage.READY or self.name in now.members)
+        round, key = self.state.round, self._key()
+        listed = key and round.member_keys.get(self.name) == key.public_key().public_bytes_raw()
+        self._is_in = bool(listed) and (round.stage is Stage.READY or self.name in round.members)
 
     def _advance(self) -> None:
         stage = self.state.round.stage
@@ -142,8 +142,8 @@ class Member(Agent):
     def _may_answer(self) -> bool:
         """One seal a round, whatever the ledger says after a restart, and never a small one."""
         assert self._memory is not None
-        now = self.state.round
-        return self._memory.seal in (None, now.seal) and len(now.uploads) >= self.state.quorum
+        round = self.state.round
+        return self._memory.seal in (None, round.seal) and len(round.uploads) >= self.state.quorum
 
     def _answer_seal(self) -> None:
         state, memory = self.state, self._memory

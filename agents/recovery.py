@@ -34,19 +34,19 @@ class Recovery:
         self.deadline = math.inf
 
     def hear(self, mask_sum: Event[MaskSum]) -> None:
-        said = self._said[_piece(mask_sum)]
+        said = self._said[mask_sum.payload.piece]
         for earlier in said.values():
             if not agree([earlier, mask_sum]):
                 self.conflict = [earlier, mask_sum]
         said.setdefault(mask_sum.sender, mask_sum)
-        self._changed.append(_piece(mask_sum))
+        self._changed.append(mask_sum.payload.piece)
 
     def checked(self, mask_sum: Event[MaskSum], sound: bool) -> None:
-        self._changed.append(_piece(mask_sum))
+        self._changed.append(mask_sum.payload.piece)
         if sound:
-            self._published.setdefault(_piece(mask_sum), mask_sum)
+            self._published.setdefault(mask_sum.payload.piece, mask_sum)
         else:
-            self._spoilt.add((_piece(mask_sum), mask_sum.sender))
+            self._spoilt.add((mask_sum.payload.piece, mask_sum.sender))
 
     def review(self, now: float) -> tuple[list[SumRequest], bool]:
         """The requests to send, and whether every sum is as well attested as it will be."""
@@ -89,7 +89,3 @@ class Recovery:
             others = [event for name, event in said.items() if name != published.sender]
             statements += [published, *others[:1]]
         return statements
-
-
-def _piece(mask_sum: Event[MaskSum]) -> Piece:
-    return mask_sum.payload.pool, mask_sum.payload.holder_set

@@ -50,13 +50,13 @@ class Coordinator(Agent):
     def _ledger_moved(self, chain: Chain) -> None:
         # Any entry may have outdated a proposal: a revocation, for one.
         self._proposed = False
-        standing, now = self.state.standing, self.state.round
+        standing, round = self.state.standing, self.state.round
         self._pulse.silence = standing.deadlines.silence
         if standing.ending:  # An order may reopen the run at any later time.
             self._step, self._phase = None, None
-        elif self._step != (now.stage, now.wave):
-            self._step = (now.stage, now.wave)
-            self._enter(next((phase for phase in RUNNERS if phase.stage is now.stage), None))
+        elif self._step != (round.stage, round.wave):
+            self._step = (round.stage, round.wave)
+            self._enter(next((phase for phase in RUNNERS if phase.stage is round.stage), None))
         for runner in self._runners.values():
             runner.ledger_moved()
 

@@ -7,7 +7,7 @@ from dppfl.agents.coordinator.runner import PhaseRunner, RoundNotes
 from dppfl.agents.jobs.vector_jobs import AwaitVector, CheckVector
 from dppfl.protocol.contract import round_rules, statements
 from dppfl.schemas.wire.decisions import Regroup, Seal, Skip
-from dppfl.schemas.wire.envelope import LAST_WAVE, Event
+from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import Upload
 from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.reasons import DropReason, Refusal, RefusedError, SkipReason, require
@@ -30,12 +30,12 @@ class UploadRunner(PhaseRunner):
             self.take(header)
 
     def take(self, event: Event[Upload]) -> None:
-        now = self._state.round
-        if now.stage in (Stage.OPENING, Stage.READY) or event.wave > now.wave:
+        round = self._state.round
+        if round.stage in (Stage.OPENING, Stage.READY) or event.wave > round.wave:
             self._early.append(event)
             return
         try:
-            require(now.stage is Stage.UPLOAD and event.wave == now.wave, Refusal.STALE)
+            require(round.stage is Stage.UPLOAD and event.wave == round.wave, Refusal.STALE)
             statements.check_upload(self._state, event)
         except RefusedError as refusal:
             self._agent.refused[refusal.reason] += 1
@@ -59,7 +59,7 @@ class UploadRunner(PhaseRunner):
     def decide(self) -> Regroup | Seal | Skip | None:
         if self._checking:
             return None
-        state, now = self._state, self._state.round
+        state, round = self._state, self._state.round
         dropped = {name: why for name in state.group_of if (why := self._why_no_upload(name))}
         complete, orphans = round_rules.split_wave(state, dropped)
         dropped |= {
@@ -67,17 +67,16 @@ class UploadRunner(PhaseRunner):
         }
         orphans = [name for name in orphans if name not in dropped]
         uploads = tuple(self._uploads[name] for group in complete for name in group)
-        safe = len(now.uploads) + len(uploads)
-        may_regroup = len(orphans) >= 2 and now.wave < LAST_WAVE and not state.roster.cohorts
+        safe = len(round.uploads) + len(uploads)
 
         # A seal that too few members can finish would wait for them. A skip costs only the round.
-        if sum(map(self._alive, now.members)) < state.rules.threshold:
+        if sum(map(self._alive, round.members)) < state.rules.threshold:
             return Skip(SkipReason.TOO_FEW_MEMBERS, dropped)
-        if may_regroup and safe + len(orphans) >= state.quorum:
+        if round_rules.may_regroup(state, orphans) and safe + len(orphans) >= state.quorum:
             groups = round_rules.regrouped(state, orphans)
             return Regroup(uploads=uploads, dropped=dropped, groups=groups)
         if safe >= state.quorum:
-            return Seal(uploads=uploads, dropped=dropped, groups=now.complete + complete)
+            return Seal(uploads=uploads, dropped=dropped, groups=round.complete + complete)
         return Skip(SkipReason.TOO_FEW_CLIENTS, dropped)
 
     def _why_no_upload(self, client: str) -> DropReason | None:

@@ -13,9 +13,9 @@ def weights_by_samples(
     of two is exact, and leaves the field's range as it is for equal weights.
     """
     counts, capped = dict(samples), []
-    for crowd in [cohort for cohort in cohorts if cohort[0] in counts] or [list(counts)]:
-        largest = max(crowd, key=counts.__getitem__)
-        rest = sum(counts[name] for name in crowd) - counts[largest]
+    for summed in [cohort for cohort in cohorts if cohort[0] in counts] or [list(counts)]:
+        largest = max(summed, key=counts.__getitem__)
+        rest = sum(counts[name] for name in summed) - counts[largest]
         if counts[largest] > rest:
             counts[largest] = rest
             capped.append(largest)

@@ -109,6 +109,10 @@ class MaskSum(Payload, tag="MaskSum", frozen=True):
     vector: VectorRef
     published: bool  # False when the holder only vouches for the digests.
 
+    @property
+    def piece(self) -> tuple[int, int]:
+        return self.pool, self.holder_set
+
 
 class NewModel(Payload, tag="NewModel", frozen=True):
     topic, roles = Topic.COMMIT, (Role.COMMITTER,)

@@ -43,7 +43,7 @@ def pieces_of(state: State) -> list[Piece]:
 def by_piece(mask_sums: Iterable[Event[MaskSum]]) -> dict[Piece, list[Event[MaskSum]]]:
     sorted_out: defaultdict[Piece, list[Event[MaskSum]]] = defaultdict(list)
     for mask_sum in mask_sums:
-        sorted_out[mask_sum.payload.pool, mask_sum.payload.holder_set].append(mask_sum)
+        sorted_out[mask_sum.payload.piece].append(mask_sum)
     return dict(sorted_out)
 
 

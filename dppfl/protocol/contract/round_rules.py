@@ -19,7 +19,7 @@ from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.grouping import form_groups
 from dppfl.protocol.weighting import weights_by_samples
 from dppfl.schemas.wire.decisions import Group, Open, Regroup, Seal
-from dppfl.schemas.wire.envelope import Event
+from dppfl.schemas.wire.envelope import LAST_WAVE, Event
 from dppfl.schemas.wire.events import Announcement, MemberKey, Payload, Receipts, Upload
 from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.reasons import DropReason, Refusal, require
@@ -29,13 +29,13 @@ P = TypeVar("P", bound=Payload)
 
 def expect(state: State, event: Event[Payload], stages: Collection[Stage], wave: int) -> None:
     """One decision a step: once it is recorded, the step has passed for any other."""
-    now = state.round
-    in_step = event.round == now.number and now.stage in stages and event.wave == wave
+    round, ending = state.round, state.standing.ending
+    in_step = event.round == round.number and round.stage in stages and event.wave == wave
     require(
-        in_step and state.standing.ending is None,
+        in_step and ending is None,
         Refusal.WRONG_STEP,
         f"{type(event.payload).__name__} for round {event.round}, wave {event.wave},"
-        f" but round {now.number} is at {state.standing.ending or now.stage}, wave {now.wave}",
+        f" but round {round.number} is at {ending or round.stage}, wave {round.wave}",
     )
 
 
@@ -65,16 +65,20 @@ def _whole_cohorts(state: State, clients: set[str]) -> set[str]:
 
 def groups_for(state: State, willingness: Mapping[str, Mapping[str, int]]) -> tuple[Names, ...]:
     """The groups of the clients that `willingness` has rows for."""
-    crowds = [c for c in state.roster.cohorts if c[0] in willingness] or [tuple(willingness)]
+    cohorts = [cohort for cohort in state.roster.cohorts if cohort[0] in willingness]
     return tuple(
         group
-        for crowd in crowds
+        for cohort in cohorts or [tuple(willingness)]
         for group in form_groups(
-            {name: state.reputation(name) for name in crowd},
-            {name: willingness[name] for name in crowd},
+            {name: state.reputation(name) for name in cohort},
+            {name: willingness[name] for name in cohort},
             state.rules.third_member_score,
         )
     )
+
+
+def may_regroup(state: State, orphans: Collection[str]) -> bool:
+    return len(orphans) >= 2 and state.round.wave < LAST_WAVE and not state.roster.cohorts
 
 
 def regrouped(state: State, orphans: Iterable[str]) -> tuple[Names, ...]:
@@ -172,8 +176,8 @@ def _check_escrow(state: State, verifier: Verifier, decision: Group, digests: se
 def regroup(state: State, event: Event[Regroup], verifier: Verifier) -> Writes:
     expect(state, event, [Stage.UPLOAD], state.round.wave + 1)
     closed, orphans = _close_wave(state, verifier, event.payload)
-    possible = len(orphans) >= 2 and not state.roster.cohorts
-    require(possible and event.payload.groups == regrouped(state, orphans), Refusal.WRONG_GROUPING)
+    lawful = may_regroup(state, orphans) and event.payload.groups == regrouped(state, orphans)
+    require(lawful, Refusal.WRONG_GROUPING)
     return {"round": replace(closed, wave=event.wave, waves=(*closed.waves, event.payload.groups))}
 
 
