@@ -63,7 +63,7 @@ def examples(_, seed):
         ("numpy_model", "Digits", 5, 10),
         ("pretrained_head", "make_task", 3, 5),
     ):
-        task = runpy.run_path(HERE.parent / "examples" / f"{file}.py")[name](clients)
+        task = runpy.run_path(str(HERE.parent / "examples" / f"{file}.py"))[name](clients)
         size = {"clients": clients, "rounds": rounds, "seed": seed}
         run(file, task, **size)
         print(f"  without the protocol: {task.evaluate(average_rounds(task, **size)):.2%}")

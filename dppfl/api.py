@@ -142,8 +142,7 @@ def _ready_task(task: Task | None, settings: Settings, charter: Charter | None) 
 
 
 def _built_in_task_settings(settings: Settings) -> list[str]:
-    defaults, names = TaskSettings(), set(TaskSettings.__struct_fields__) - {"privacy"}
-    return [name for name in sorted(names) if getattr(settings, name) != getattr(defaults, name)]
+    return settings.changed(*sorted(set(TaskSettings.__struct_fields__) - {"privacy"}))
 
 
 def _trained_schema(settings: Settings, charter: Charter | None) -> str | None:

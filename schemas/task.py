@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol, TypeGuard, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeGuard, TypeVar
 
 from numpy.typing import NDArray
 
@@ -61,97 +61,81 @@ def _method_of(extra: object) -> str:
     return name
 
 
-@runtime_checkable
 class Evaluates(Protocol):
     def evaluate(self, weights: Weights, /) -> float | None:
         """Score on the common validation set; higher is better. Reputation uses 0 to 1."""
 
 
-@runtime_checkable
 class ReportsTestScore(Protocol):
     def test_score(self, weights: Weights, /) -> float | None:
         """Score on test data. It is reported, and steers nothing."""
 
 
-@runtime_checkable
 class GatesCohorts(Protocol):
     def holdout_score(self, weights: Weights, /) -> float | None:
         """Score on validation data that clients do not hold."""
 
 
-@runtime_checkable
 class CountsSamples(Protocol):
     def samples(self, client: int, /) -> int:
         """The size of a client's data set, for weighting by samples."""
 
 
-@runtime_checkable
 class NamesBuffers(Protocol):
     def buffers(self) -> Collection[str]:
         """Tensors that are plainly averaged, never stepped by a server optimiser."""
 
 
-@runtime_checkable
 class HasFrozenWeights(Protocol):
     def frozen_weights(self) -> Mapping[str, NDArray[Any]]:
         """Tensors that never train. They are never sent, but join the final model file."""
 
 
-@runtime_checkable
 class TakesFrozenWeights(Protocol):
     def use_frozen_weights(self, weights: Mapping[str, NDArray[Any]], /) -> None:
         """Put these in place of the frozen tensors, from which they differ by rounding alone."""
 
 
-@runtime_checkable
 class NamesScore(Protocol):
     def score_name(self) -> str:
         """What the scores measure, such as "accuracy" or "R²". Asked once, at the founding."""
 
 
-@runtime_checkable
 class TakesSeed(Protocol):
     def use_seed(self, seed: int, /) -> None:
         """Build the model and the data from the run's seed, unless the task has its own."""
 
 
-@runtime_checkable
 class HasSettings(Protocol):
     def settings(self) -> Mapping[str, str | float | bool | None]:
         """What shapes the training. A run that resumes must find the same."""
 
 
-@runtime_checkable
 class HasMetadata(Protocol):
     def metadata(self) -> str:
         """Public text for the ledger and the model file, such as a table's schema."""
 
 
-@runtime_checkable
 class DescribesItself(Protocol):
     def describe(self) -> str:
         """One line on the model and data, shown when a run starts."""
 
 
-@runtime_checkable
 class SpendsPrivacy(Protocol):
     def privacy_spent(self, context: Context, /) -> tuple[float, float] | None:
         """The client's (epsilon, delta) so far, the update just trained included."""
 
 
-@runtime_checkable
 class KeepsPrivacyAccount(Protocol):
     def privacy_order(self, context: Context, /) -> int | None:
         """The account's Rényi order. With it, the ledger's record can replace a lost account."""
 
 
-@runtime_checkable
 class TakesPrivacy(Protocol):
     def use_privacy(self, settings: PrivacySettings, /) -> None:
         """Train with differential privacy from now on, or raise InputError with the reason."""
 
 
-@runtime_checkable
 class ChecksClients(Protocol):
     def check_client(self, client: int, /) -> None:
         """Raise InputError if this client cannot train."""

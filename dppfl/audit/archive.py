@@ -24,7 +24,6 @@ from dppfl.audit.log_files import (
     delete_files,
     require_room,
 )
-from dppfl.audit.prune_mark import mark_path
 from dppfl.audit.source_ledgers import settled_copy
 from dppfl.bus.disk import topic_path
 from dppfl.schemas import formats, limits
@@ -44,7 +43,7 @@ _NUMBERED = re.compile(
 def _plain_files(folder: RunFolder) -> list[Path]:
     """In an order that leaves the copy of a live run without gaps."""
     topics = [topic_path(folder.log, topic) for topic in LEDGER_FIRST]
-    others = [folder.ledger, folder.settings, folder.genesis, folder.model, mark_path(folder)]
+    others = [folder.ledger, folder.settings, folder.genesis, folder.model, folder.prune_mark]
     return topics + others
 
 

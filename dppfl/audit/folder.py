@@ -132,7 +132,7 @@ class FolderAudit:
         if self.recompute:
             self._check_unused_vectors(audited)
             self._vectors.forget_before(audited.number)
-        earlier = self.folder.model.with_stem(f"model-round-{audited.number}")
+        earlier = self.folder.earlier_model(audited.number)
         if audited.record and earlier.is_file():
             if problem := model_file_problem(earlier, audited.state, audited.state.standing.model):
                 raise FailedAuditError(Finding(Refusal.WRONG_MODEL, problem, place=earlier.name))

@@ -1,6 +1,5 @@
 """The note that `dppfl prune` leaves, so that later audits can tell pruned from lost."""
 
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -19,13 +18,9 @@ class _Mark(Frozen, frozen=True):
     through_round: Count
 
 
-def mark_path(folder: RunFolder) -> Path:
-    return folder.log / "pruned.json"
-
-
 def pruned_through(folder: RunFolder) -> int:
     """The last round whose vectors were pruned, or −1."""
-    path = mark_path(folder)
+    path = folder.prune_mark
     if not path.is_file():
         return -1
     try:
@@ -37,5 +32,5 @@ def pruned_through(folder: RunFolder) -> int:
 
 def mark_pruned(folder: RunFolder, through_round: int) -> None:
     write_atomically(
-        mark_path(folder), msgspec.json.encode(_Mark(formats.PRUNE_MARK, through_round)) + b"\n"
+        folder.prune_mark, msgspec.json.encode(_Mark(formats.PRUNE_MARK, through_round)) + b"\n"
     )

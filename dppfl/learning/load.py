@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dppfl.learning.user_task import blame, load_user_task
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.task import TaskSettings
-from dppfl.schemas.task import ChecksClients, DescribesItself, TakesPrivacy, TakesSeed, Task
+from dppfl.schemas.task import ChecksClients, DescribesItself, TakesPrivacy, TakesSeed, Task, offers
 
 
 def load_task(
@@ -50,24 +50,24 @@ def load_task(
 
 def prepare_task(task: Task, settings: TaskSettings, clients: Iterable[int], seed: int = 0) -> None:
     """Apply the seed and the privacy budget, and refuse now if a local client cannot train."""
-    if isinstance(task, TakesSeed) and callable(task.use_seed):
+    if offers(task, TakesSeed) and callable(task.use_seed):
         with blame("the task's use_seed() failed"):
             task.use_seed(seed)
     if settings.privacy is not None:
-        if not isinstance(task, TakesPrivacy):
+        if not offers(task, TakesPrivacy):
             raise InputError(
                 f"`privacy` needs a TorchTask or the MNIST task, not {type(task).__name__}"
             )
         with blame("the task cannot start"):
             task.use_privacy(settings.privacy)
-    if isinstance(task, ChecksClients):
+    if offers(task, ChecksClients):
         for client in clients:
             with blame(f"the task of client {client} cannot start"):
                 task.check_client(client)
 
 
 def description_of(task: Task) -> str | None:
-    if not isinstance(task, DescribesItself):
+    if not offers(task, DescribesItself):
         return None
     with blame("the task's describe() failed"):
         return str(task.describe())

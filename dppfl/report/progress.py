@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 from rich.console import Console
 from rich.live import Live
@@ -16,14 +15,6 @@ from dppfl.report.words import Measure, plural, some_of
 from dppfl.schemas.wire.phases import STAGES, Stage
 
 _NAMES_SHOWN = 6
-
-
-class TimedRound(Protocol):
-    @property
-    def record(self) -> RoundRecord: ...
-
-    @property
-    def seconds(self) -> float: ...
 
 
 def _some_names(names: Iterable[str]) -> str:
@@ -109,15 +100,15 @@ class Progress:
     def moved(self, state: State) -> None:
         self._state = state
 
-    def closed(self, past: TimedRound, state: State) -> None:
+    def closed(self, record: RoundRecord, seconds: float, state: State) -> None:
         self._details_shown = set(list(self._details_shown)[-100:])
         if self._shown:
-            summary = RoundSummary.of(past.record, state)
-            self.say(_headline(summary, Measure.of(state.charter), past.seconds))
+            summary = RoundSummary.of(record, state)
+            self.say(_headline(summary, Measure.of(state.charter), seconds))
             for line, style in _details(summary):
                 self.say(f"    {line}", style)
             before = self._state.model_digest if self._state else None
-            if summary.counted and past.record.model == before:
+            if summary.counted and record.model == before:
                 self.say("    no weight moved", "yellow")
 
     def noted(self, agent: str, note: Note) -> None:

@@ -60,9 +60,9 @@ class StartingModel:
                 )
         with blame("the task cannot start"):
             weights = task.initial_weights()
-            buffers = task.buffers() if isinstance(task, tasks.NamesBuffers) else ()
-            frozen = task.frozen_weights() if isinstance(task, tasks.HasFrozenWeights) else {}
-            metadata = task.metadata() if isinstance(task, tasks.HasMetadata) else ""
+            buffers = task.buffers() if tasks.offers(task, tasks.NamesBuffers) else ()
+            frozen = task.frozen_weights() if tasks.offers(task, tasks.HasFrozenWeights) else {}
+            metadata = task.metadata() if tasks.offers(task, tasks.HasMetadata) else ""
         if not isinstance(metadata, str) or len(metadata) > MAX_METADATA_CHARACTERS:
             raise InputError(
                 f"metadata() must return text of at most {MAX_METADATA_CHARACTERS:,} characters"
@@ -85,7 +85,7 @@ class StartingModel:
 
 
 def _score_name(task: tasks.Task) -> str:
-    name: object = task.score_name if isinstance(task, tasks.NamesScore) else UNNAMED
+    name: object = task.score_name if tasks.offers(task, tasks.NamesScore) else UNNAMED
     with blame("the task cannot be scored"):
         name = name() if callable(name) else name
     longest = MAX_SCORE_NAME_CHARACTERS
@@ -116,7 +116,7 @@ def _from_file(path: Path, layout: Layout, frozen: Tensors) -> tasks.Weights:
 def require_workable(rules: Rules, clients: int, task: tasks.Task, *, is_new: bool = True) -> None:
     if problem := rules_problem(rules, clients):
         raise InputError(problem)
-    if rules.weighting == "samples" and not isinstance(task, tasks.CountsSamples):
+    if rules.weighting == "samples" and not tasks.offers(task, tasks.CountsSamples):
         raise InputError('weighting = "samples" needs a task with a samples(client) method')
     if rules.patience and not _validates(task):
         raise InputError("patience needs a validation set: a task whose evaluate() gives a score")
@@ -129,14 +129,14 @@ def require_workable(rules: Rules, clients: int, task: tasks.Task, *, is_new: bo
 
 
 def _validates(task: tasks.Task) -> bool:
-    if not isinstance(task, tasks.Evaluates):
+    if not tasks.offers(task, tasks.Evaluates):
         return False
     with blame("the task's evaluate() failed"):
         return task.evaluate(task.initial_weights()) is not None
 
 
 def _gates_cohorts(task: tasks.Task) -> bool:
-    if not isinstance(task, tasks.GatesCohorts):
+    if not tasks.offers(task, tasks.GatesCohorts):
         return False
     with blame("the task's holdout_score() failed"):
         return task.holdout_score(task.initial_weights()) is not None

@@ -10,6 +10,7 @@ class RunFolder:
         self.genesis = root / "genesis"
         self.log = root / "log"
         self.vectors = self.log / "vectors"
+        self.prune_mark = self.log / "pruned.json"
         self.ledger = root / "ledger.sqlite"
         self.model = root / "model.safetensors"
         self.copy_progress = root / "mirror"  # How much of a broker's log has been copied here.

@@ -18,6 +18,8 @@ from dppfl.schemas.errors import InputError
 from dppfl.schemas.scores import score_value
 from dppfl.schemas.settings.table import TableSettings
 from dppfl.schemas.task import Weights
+from dppfl.storage.agent_layout import AgentLayout, is_agent_folder
+from dppfl.storage.run_folder import RunFolder
 
 _FEWEST_ROWS_WITH_TOTALS = 5  # Among fewer, even a row called "Total" may be data.
 _STARTS_FORMULA = frozenset("=+-@\t\r")
@@ -33,9 +35,8 @@ class Predictions:
 
 def load_model(path: Path) -> tuple[Schema, Weights]:
     """`path` is a model file, a run's folder, or the folder of a deployed agent."""
-    if (path / "agent.toml").is_file():
-        path /= "run"
-    file = path / "model.safetensors" if path.is_dir() else path
+    run = AgentLayout(path).run if is_agent_folder(path) else RunFolder(path)
+    file = run.model if path.is_dir() else path
     if not file.is_file():
         raise InputError(f"{file} is missing. Name a finished run's folder, or its model file.")
     try:

@@ -141,10 +141,6 @@ class RoundRecord(Frozen, frozen=True, kw_only=True):
     score: float | None = None
     test_score: float | None = None
 
-    @property
-    def headline_score(self) -> float | None:
-        return self.score if self.test_score is None else self.test_score
-
 
 Writes = dict[str, Any]
 _SHAPES: dict[str, Any] = {

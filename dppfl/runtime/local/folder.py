@@ -136,7 +136,7 @@ def found(folder: RunFolder, settings: Settings, start: StartingModel) -> LocalF
         name: key.private_bytes_raw() for name, key in (keys | {OPERATOR: authority.key}).items()
     }
     make_private_folder(private.root)
-    write_atomically(private.identities, pack(_Identities(1, raw)), 0o600)
+    write_atomically(private.identities, pack(_Identities(formats.IDENTITIES, raw)), 0o600)
     if start.has_few_frozen_weights:
         save_weights(private.frozen_weights, start.frozen)
     vectors = VectorFolder(folder.vectors)

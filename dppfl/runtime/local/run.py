@@ -12,7 +12,7 @@ from dppfl.bus.interface import Bus
 from dppfl.chaincode_adapter.embedded import EmbeddedLedger
 from dppfl.chaincode_adapter.interface import Ledger
 from dppfl.protocol.contract.chain import Chain
-from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.state import RoundRecord, State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.model import Model
 from dppfl.runtime.agent_factory import make_agent
@@ -41,7 +41,7 @@ class Observer(Protocol):
 
     def moved(self, state: State) -> None: ...
 
-    def closed(self, past: PastRound, state: State) -> None: ...
+    def closed(self, record: RoundRecord, seconds: float, state: State) -> None: ...
 
     def noted(self, agent: str, note: Note) -> None: ...
 
@@ -176,5 +176,5 @@ class LocalRun:
         past = self._history.note(chain.state)
         if self._began:
             if past:
-                self._observer.closed(past, chain.state)
+                self._observer.closed(past.record, past.seconds, chain.state)
             self._observer.moved(chain.state)

@@ -15,7 +15,7 @@ from dppfl.learning.user_task import blame
 from dppfl.protocol.contract.state import Charter
 from dppfl.protocol.model import frozen_digest
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.task import TakesFrozenWeights, Task
+from dppfl.schemas.task import TakesFrozenWeights, Task, offers
 from dppfl.storage.model_file import load_weights
 from dppfl.storage.private_folder import FROZEN_WEIGHTS
 
@@ -50,7 +50,7 @@ def settle_frozen_weights(
                 f"{problem}, at tensor {name!r}. If they are drawn at random, they need the same"
                 " seed, and the run's seed does not reach a model that was made before the run"
             )
-    if not isinstance(task, TakesFrozenWeights):
+    if not offers(task, TakesFrozenWeights):
         raise InputError(
             f"{problem}, by no more than another processor's rounding. Give the task a"
             " use_frozen_weights(weights) method, or have it load them from a file"

@@ -10,7 +10,7 @@ import msgspec
 from dppfl.learning.user_task import blame
 from dppfl.schemas import formats
 from dppfl.schemas.errors import InputError
-from dppfl.schemas.task import HasSettings, Task
+from dppfl.schemas.task import HasSettings, Task, offers
 from dppfl.schemas.wire.primitives import Frozen
 from dppfl.storage.files import write_atomically
 from dppfl.storage.private_folder import PrivateFolder
@@ -28,7 +28,7 @@ class _Stored(Frozen, frozen=True):
 def settings_of(task: Task) -> Values:
     """What the task declares, or else the numbers that it keeps from its constructor."""
     given: dict[str, object]
-    if isinstance(task, HasSettings) and callable(task.settings):
+    if offers(task, HasSettings) and callable(task.settings):
         with blame("the task's settings() failed"):
             given = dict(task.settings())
     else:
