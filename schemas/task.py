@@ -61,7 +61,7 @@ def _method_of(extra: object) -> str:
     return name
 
 
-class Evaluates(Protocol):
+class Evaluates(Task, Protocol):
     def evaluate(self, weights: Weights, /) -> float | None:
         """Score on the common validation set; higher is better. Reputation uses 0 to 1."""
 
@@ -71,7 +71,7 @@ class ReportsTestScore(Protocol):
         """Score on test data. It is reported, and steers nothing."""
 
 
-class GatesCohorts(Protocol):
+class GatesCohorts(Task, Protocol):
     def holdout_score(self, weights: Weights, /) -> float | None:
         """Score on validation data that clients do not hold."""
 
