@@ -12,7 +12,7 @@ from msgspec.structs import replace as replace_fields
 from dppfl.agents.base import Publish
 from dppfl.agents.client import Client
 from dppfl.agents.jobs.vector_jobs import MaskUpdate
-from dppfl.runtime import agent_factory as casting
+from dppfl.runtime import agent_factory
 from dppfl.schemas.wire.events import Announcement, Upload
 
 
@@ -104,10 +104,10 @@ def played_by(agents):
     """In runs inside this block, these classes play the clients with these indices."""
     by_name = {f"client-{index}": agent for index, agent in agents.items()}
 
-    def cast(signer, *arguments):
+    def make_client(signer, *arguments):
         return by_name.get(signer.name, Client)(signer, *arguments)
 
-    with patch.object(casting, "Client", cast):
+    with patch.object(agent_factory, "Client", make_client):
         yield
 
 

@@ -1,4 +1,6 @@
-"""Made this folder's files with the released code: `PYTHONPATH=tests python tests/released/make.py`
+"""Made this folder's files with the released code:
+
+    PYTHONPATH=tests/support python tests/released/make.py
 
 They stand for what users have stored, so they are not made again when a test fails on them.
 """

@@ -19,6 +19,7 @@ from dppfl.schemas.scores import score_value
 from dppfl.schemas.settings.table import TableSettings
 from dppfl.schemas.task import Weights
 from dppfl.storage.agent_layout import AgentLayout, is_agent_folder
+from dppfl.storage.model_file import METADATA_KEY
 from dppfl.storage.run_folder import RunFolder
 
 _FEWEST_ROWS_WITH_TOTALS = 5  # Among fewer, even a row called "Total" may be data.
@@ -41,7 +42,7 @@ def load_model(path: Path) -> tuple[Schema, Weights]:
         raise InputError(f"{file} is missing. Name a finished run's folder, or its model file.")
     try:
         with safe_open(file, framework="numpy") as stored:
-            schema = Schema.from_text((stored.metadata() or {}).get("dppfl", ""), str(file))
+            schema = Schema.from_text((stored.metadata() or {}).get(METADATA_KEY, ""), str(file))
             weights = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     except (SafetensorError, OSError) as error:
         raise InputError(f"{file} is not a model file: {error}") from None
