@@ -11,8 +11,7 @@ the vector store that it is given, so asyncio and the simulator drive the same c
 
 import heapq
 import math
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from dppfl.agents.base import (
@@ -63,7 +62,7 @@ class Node:
         self.outboxes: dict[str, Outbox] = {}
         self._vectors, self._vectors_travel, self._intercept = vectors, vectors_travel, intercept
         self._assembler = Assembler(vectors, self.intake.refused)
-        self._commands: deque[Command] = deque()
+        self._commands: list[Command] = []
         self._round = self.chain.state.round.number
         self._listeners: dict[type, list[Agent]] = {}
         self._waiting_jobs: dict[VectorRef, list[commands.RunJob]] = {}
@@ -92,9 +91,11 @@ class Node:
         sending = any(not outbox.is_empty for outbox in self.outboxes.values())
         return self._relay is not None and (sending or any(self._orders_unread.values()))
 
-    def take_commands(self) -> Iterator[Command]:
-        while self._commands:
-            yield self._commands.popleft()
+    def take_commands(self) -> list[Command]:
+        """All at once, so that if one fails, those that rest on it are never carried out."""
+        taken = self._commands.copy()
+        self._commands.clear()
+        return taken
 
     def catch_up(self, end: int, *, reads_ledger: bool) -> None:
         """`end` is the ledger's height if the node reads it itself, or else its topic's end."""

@@ -60,7 +60,8 @@ class Outbox:
         is_own = decision.sender == self._signer.name or isinstance(decision.payload, Genesis)
         # Nobody else would ever take this step, so the run would hang.
         if is_own and refusal.reason not in RACES:
-            raise RunError(f"the ledger refused the {type(decision.payload).__name__}: {refusal}")
+            kind = type(decision.payload).__name__
+            raise RunError(f"the ledger refused the {kind}: {refusal}") from None
         self.delivered()
 
     def _submission(self) -> SubmitDecision:
