@@ -14,6 +14,7 @@ from dppfl.protocol.contract.closing_rules import pieces_of
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.secure_sum.masks import BadEscrowError, MaskScope
 from dppfl.protocol.secure_sum.shares import SEED_BYTES
+from dppfl.schemas import formats
 from dppfl.schemas.wire.envelope import Event, Signer, pack, unpack
 from dppfl.schemas.wire.events import Decline, MaskSum, MemberKey, Ready, Receipts, SumRequest
 from dppfl.schemas.wire.phases import Stage
@@ -86,7 +87,8 @@ class Member(Agent):
 
     def _announce_key(self) -> None:
         if self._memory is None:
-            self._remember(Memory(1, self._round, self._entropy(SEED_BYTES), None))
+            secret = self._entropy(SEED_BYTES)
+            self._remember(Memory(formats.MEMBER_MEMORY, self._round, secret, None))
         key = self._key()
         if key is None:  # The memory is of a later round, so this view of the ledger lags.
             return
