@@ -396,6 +396,25 @@ def unfinished_vectors_are_given_up(patch):
     patch.setattr(Assembler, "give_up", lambda *_: None)
 
 
+def never_asks(patch, kind):
+    wrap(patch, Node, "take_commands", lambda f, node: [c for c in f(node) if type(c) is not kind])
+
+
+@removes(broken.BOUNDED_MEMORY)
+def the_bookmark_moves_on(patch):
+    never_asks(patch, commands.SaveBookmark)
+
+
+@removes(broken.BOUNDED_MEMORY)
+def closed_rounds_are_deleted(patch):
+    never_asks(patch, commands.DropRounds)
+
+
+@removes(broken.PROGRESS)
+def the_committer_finishes(patch):
+    patch.setattr(Node, "has_work_for_the_ledger", True)
+
+
 @pytest.mark.parametrize("rule", MUTATIONS)
 def test_the_simulator_fails_without(rule, monkeypatch):
     mutation, noticed_as, fault = MUTATIONS[rule]

@@ -86,13 +86,23 @@ def _batches(records: Iterable[bytes]) -> Iterator[bytes]:
     yield bytes(batch)
 
 
+def check_disk(host: Host) -> None:
+    """A node that saw the last round close has moved its bookmark, and deleted older vectors."""
+    state = host.node.chain.state
+    if host.started_in < state.round.number:
+        marked = host.make_node(host.disk.bookmark).chain.state.round.number
+        problem = f"{host.name} would read again from round {marked}"
+        demand(marked == state.round.number, BOUNDED_MEMORY, problem)
+        spent = host.vectors.held.keys() - set(state.standing.kept)
+        demand(not spent, BOUNDED_MEMORY, f"{host.name} keeps vectors of closed rounds")
+
+
 def check_memory(host: Host, secrets: set[bytes]) -> None:
     """When the run has ended, a node must hold no more than one that has only just started."""
-    chain = host.node.chain
+    chain, held = host.node.chain, _reachable(host.node)
     newborn = host.make_node(host.node.bookmark.at(chain))
     newborn.start([host.make_agent(chain, newborn.verifier)], chain, {}, host.now())
-    list(newborn.take_commands())
-    held = _reachable(host.node)
+    newborn.take_commands()
     kept = any(
         isinstance(each, X25519PrivateKey) or (isinstance(each, bytes) and each in secrets)
         for each in held

@@ -68,6 +68,7 @@ class Host(Machine):
         self.lie: Callable[[commands.Send], list[bytes]] | None = None
         self.on_refusal: Callable[[Event[Any]], None] = lambda _: None
         self.overtaken = 0  # Records that arrived after a later one.
+        self.started_in = 0  # The round that its agent last started in.
         self.disk = Disk(world.clock)
         self.vectors = self.disk.vectors
         self._world = world
@@ -108,7 +109,7 @@ class Host(Machine):
             self.vectors.held |= world.parties.initial.held
         self.node = self.make_node(self.disk.bookmark)
         self.node.intake.refused.update(refused)
-        self._armed, self._newest = math.inf, 0.0
+        self._armed, self._newest, self._jobs_wanted_from = math.inf, 0.0, 0
         reads_ledger = world.scenario.ledger == "fabric" and self.role is not Role.COMMITTER
         [log] = [world.ledger.log] if reads_ledger else world.broker.logs[Topic.LEDGER]
         self.node.catch_up(len(log.records), reads_ledger=reads_ledger)
@@ -135,6 +136,7 @@ class Host(Machine):
         node, world = self.node, self._world
         if not node.agents and node.is_caught_up:
             world.witness.started(self.name)
+            self.started_in = node.chain.state.round.number
             orders = world.broker.ends(Topic.OPERATOR) if self.role is Role.COMMITTER else {}
             node.start([self.make_agent(node.chain, node.verifier)], node.chain, orders, self.now())
         for command in node.take_commands():
@@ -173,6 +175,7 @@ class Host(Machine):
             case commands.SaveBookmark(data):
                 self.disk.save_bookmark(data)
             case commands.DropRounds(before, kept):
+                self._jobs_wanted_from = before
                 self.vectors.delete_before(before, kept)
             case commands.LogNote(note=note):
                 self._clock.tell(self.name, note.message)
@@ -189,7 +192,7 @@ class Host(Machine):
                 assert_never(command)
 
     def _finish_job(self, command: commands.RunJob) -> None:
-        if command.job.state.round.number == self.node.chain.state.round.number:
+        if command.job.state.round.number >= self._jobs_wanted_from:
             result = command.job.run(self)
             self._world.witness.computed(command.job, result, self.vectors)
             self.node.finished(command, result, self.now())

@@ -161,6 +161,8 @@ class Simulation:
     def _has_settled(self) -> bool:
         if not (self._flawless and self._state.standing.ending and self.operator.is_idle):
             return False
+        if self.hosts["committer"].node.has_work_for_the_ledger:  # A real one would not exit.
+            return False
         height = self.world.ledger.chain.height
         return all(h.agent and h.node.chain.height == height for h in self.hosts.values())
 
@@ -180,6 +182,7 @@ class Simulation:
             self._report.refused += Counter(
                 {str(k): n for k, n in host.node.intake.refused.items()}
             )
+            leaks.check_disk(host)
             if host.role is not Role.CLIENT or host.name in ("client-0", "client-1"):
                 leaks.check_memory(host, secrets)
         checks[f"audits_after_{check_audit(world)}"] += 1
