@@ -1,7 +1,7 @@
 """What a node asks of its driver, which carries the commands out in order.
 
 `Store` is complete before the next command begins. The others may go on in the background, and
-those that have an answer name the node's method that takes it.
+those that have an answer name the method that takes it: the node's, or that of the agent's outbox.
 """
 
 from dataclasses import dataclass

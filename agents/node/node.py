@@ -42,7 +42,7 @@ from dppfl.protocol.contract.statements import Verifier
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.wire.events import Heartbeat, MaskSum, Payload, Upload, vector_sent_with
 from dppfl.schemas.wire.primitives import VectorRef
-from dppfl.schemas.wire.topics import LEDGER_PARTITION, Positions, Record, Topic
+from dppfl.schemas.wire.topics import LEDGER_PARTITION, Partition, Positions, Record, Topic
 
 
 class Node:
@@ -70,7 +70,7 @@ class Node:
         self._armed: dict[str, float] = {}
         self._relay: tuple[Committer, int] | None = None  # With the next height to relay.
         self._height_due = self._position_due = 0
-        self._orders_unread: dict[tuple[Topic, int], int] = {}
+        self._orders_unread: dict[Partition, int] = {}
 
     @property
     def chain(self) -> Chain:

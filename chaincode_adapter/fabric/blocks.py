@@ -19,11 +19,11 @@ from fabric_protos.ledger.rwset.kvrwset import kv_rwset_pb2
 from fabric_protos.peer import transaction_pb2
 
 from dppfl.chaincode_adapter.fabric.gateway import Gateway, chaincode_action
-from dppfl.chaincode_adapter.fabric.ranges import Aggregation
 from dppfl.chaincode_adapter.fabric.records import Entry, Kind, key_of
 from dppfl.schemas.settings.fabric import FabricSettings
 from dppfl.schemas.wire.envelope import unpack
 from dppfl.schemas.wire.reasons import Refusal, require
+from dppfl.schemas.wire.rules import Aggregation
 
 
 class Placed(NamedTuple):

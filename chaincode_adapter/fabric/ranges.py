@@ -4,9 +4,9 @@ The chaincode works this out from the sealed sizes, so a committer cannot choose
 """
 
 from collections.abc import Sequence
-from typing import Literal
 
 from dppfl.schemas.wire.primitives import Frozen, VectorRef
+from dppfl.schemas.wire.rules import Aggregation
 
 MIB = 2**20
 RANGE_BYTES = 32 * MIB
@@ -15,7 +15,6 @@ MAX_RANGE_BYTES = 80 * MIB  # Fabric's messages end at 100 MiB.
 MAX_CHECKED_BYTES = 2048 * MIB
 MAX_STORED_BYTES = 64 * MIB
 
-Aggregation = Literal["chain", "chain+store", "digests"]
 Range = tuple[int, int]  # The first chunk, and the one after the last.
 
 

@@ -56,9 +56,8 @@ class Driver:
     on_note: Callable[[str, Note], None] = log_note
 
     def __post_init__(self) -> None:
-        self._bookmark = self.private.bookmark
         self.node = Node(
-            load_bookmark(self._bookmark, self.genesis),
+            load_bookmark(self.private.bookmark, self.genesis),
             self.vectors,
             self.verifier,
             vectors_travel=self.vectors_travel,
@@ -160,7 +159,7 @@ class Driver:
                 if self.until(chain.state):
                     self._wake.set()
             case commands.SaveBookmark(data):
-                self._bookmark.write_bytes(data)
+                self.private.bookmark.write_bytes(data)
             case commands.DropRounds(before, kept):
                 self._cancel_jobs()
                 self.vectors.forget_before(before)

@@ -11,6 +11,7 @@ FEWEST_CLIENTS = 3
 SMALLEST_COHORT = 4
 HEARTBEATS_PER_SILENCE = 4
 
+Aggregation = Literal["chain", "chain+store", "digests"]
 Seconds = Annotated[float, Meta(gt=0, le=365 * 86400)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
@@ -59,7 +60,7 @@ class Rules(Frozen, frozen=True, kw_only=True):
     cohort_size: Annotated[int, Meta(ge=SMALLEST_COHORT)] | None = None
     cohort_tolerance: Annotated[float, Meta(ge=0, le=1e12)] = 0.005
     # How a Fabric ledger checks S = Z − R. The embedded ledger records digests alone.
-    aggregation: Literal["chain", "chain+store", "digests"] = "chain"
+    aggregation: Aggregation = "chain"
 
     def __post_init__(self) -> None:
         if self.threshold > self.members:

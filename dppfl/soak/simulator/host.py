@@ -285,7 +285,10 @@ class Host(Machine):
             outbox.unanswered()
         else:
             self._passed("submission")
-            outbox.refused(refusal) if refusal else outbox.delivered()
+            if refusal:
+                outbox.refused(refusal)
+            else:
+                outbox.delivered()
         self._obey()
 
 

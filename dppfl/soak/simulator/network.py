@@ -83,15 +83,18 @@ class Ledger:
     """The contract over a list. As Fabric, it also checks S = Z − R, and agents read it."""
 
     def __init__(self, genesis: Event[Any], checks_sums: bool) -> None:
-        self.chain = SharedChain.of(SharedChain.begin(genesis.raw))
         self.log = Log(Topic.LEDGER)
         self.log.append(genesis.raw)
-        self.chains = [self.chain]  # After each decision.
+        self.chains = [SharedChain.of(SharedChain.begin(genesis.raw))]  # After each decision.
         self.outages = 0
         self.on_entry: Callable[[Event[Any]], None] = lambda _: None
         self._checks_sums = checks_sums
         self._recorded = {genesis.raw}
         self._verifier = SharedVerifier()
+
+    @property
+    def chain(self) -> SharedChain:
+        return self.chains[-1]
 
     def shared(self, restored: Chain) -> Chain:
         """The same chain as a bookmark gave, on which the contract's work is done already."""
@@ -104,9 +107,8 @@ class Ledger:
             return
         if self._checks_sums and isinstance(decision.payload, Commit):
             contract.apply(self.chain.state, decision.raw, self._verifier, vectors)
-        self.chain = self.chain.extended(decision.raw, self._verifier)
+        self.chains.append(self.chain.extended(decision.raw, self._verifier))
         self._recorded.add(decision.raw)
-        self.chains.append(self.chain)
         self.log.append(decision.raw)
         self.on_entry(decision)
 
