@@ -8,16 +8,17 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from msgspec import UNSET
 
 from dppfl.agents.base import Agent, Entropy, Job, Note
+from dppfl.agents.jobs.proof_jobs import Prove
 from dppfl.agents.jobs.task_jobs import SatOut, Train, Trained, context_for
 from dppfl.agents.jobs.vector_jobs import MaskUpdate
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.model import Model
 from dppfl.protocol.secure_sum.masks import MaskScope
-from dppfl.protocol.secure_sum.shares import SEED_BYTES, Wave, share_seeds
+from dppfl.protocol.secure_sum.shares import SEED_BYTES, shared_secret
 from dppfl.schemas.task import Task
 from dppfl.schemas.wire.envelope import Signer
-from dppfl.schemas.wire.events import Announcement, Decline, Ready, Upload
-from dppfl.schemas.wire.phases import Stage
+from dppfl.schemas.wire.events import Announcement, Decline, Proof, Ready, RoundKey, Upload
+from dppfl.schemas.wire.phases import PROOF_STAGES, Stage
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,7 +28,7 @@ class _Attempt:
     announcement: bytes
     local: Model
     round_key: X25519PrivateKey
-    mask_seeds: tuple[bytes, ...]
+    seeds: tuple[bytes, ...]  # One for each holder set.
 
 
 class Client(Agent):
@@ -48,29 +49,37 @@ class Client(Agent):
         self._training_begun = False
         self._sitting_out = False
         self._attempt: _Attempt | None = None
-        self._uploaded_wave = -1
+        self._step: tuple[Stage, int] | None = None  # The last that it has acted on.
 
     def _advance(self) -> None:
         party = self.state.roster.parties.get(self.name)
         if party is None or party.revoked or party.first_round > self._round or self._sitting_out:
             return
         stage = self.state.round.stage
-        if stage is Stage.OPENING:
-            if self._round == 1:  # The first round waits to hear who has started.
-                self._keep_beating()
+        if stage is Stage.OPENING:  # The round may wait to hear who is there.
+            self._keep_beating()
         elif stage is Stage.READY:
             self._keep_beating()
             if not self._training_begun:
                 self._training_begun = True
                 context = context_for(self.state, self.name, self._private_folder)
                 self.start(Train(self.state, self._task, self.name, context))
-        elif stage is Stage.UPLOAD and (attempt := self._grouped_attempt()):
+        elif stage in (Stage.UPLOAD, *PROOF_STAGES) and (attempt := self._grouped_attempt()):
             self._keep_beating()
-            if self._uploaded_wave < self.state.round.wave:
-                self._uploaded_wave = self.state.round.wave
-                self._mask(attempt)
+            if self._step != (step := (stage, self.state.round.wave)):
+                self._step = step
+                self._take_step(stage, attempt)
         else:
             self._attempt = None
+
+    def _take_step(self, stage: Stage, attempt: _Attempt) -> None:
+        state = self.state
+        if stage is Stage.UPLOAD:
+            self._mask(attempt)
+        elif stage is Stage.PROVING and self.name in state.proving.uploads:
+            self.start(Prove(state, self.name, attempt.local, attempt.seeds))
+        elif stage is Stage.TRACING and self.name in state.proving.barred_clients:
+            self._publish(RoundKey(attempt.round_key.private_bytes_raw()))
 
     def _grouped_attempt(self) -> _Attempt | None:
         """The secrets held, if this wave's group names the announcement that they belong to."""
@@ -89,7 +98,14 @@ class Client(Agent):
             if self.state.round.stage is Stage.READY:
                 self._announce(result)
         elif self._attempt and job.state.round.wave == self.state.round.wave:
-            self._publish(Upload(self._attempt.announcement, result))
+            if isinstance(job, MaskUpdate):
+                self._publish(Upload(self._attempt.announcement, result))
+            elif result:
+                self._publish(Proof(result))
+            else:  # A false proof would name it a cheat. Falling silent ends the wait soonest.
+                self._sitting_out = True
+                detail = "by a rare chance, this challenge makes its update seem too long"
+                self._effects.append(Note("sending no proof", {"detail": detail}))
 
     def _announce(self, trained: Trained) -> None:
         state = self.state
@@ -107,22 +123,22 @@ class Client(Agent):
                 samples=trained.samples,
                 privacy_spent=trained.privacy_spent,
                 privacy_order=trained.privacy_order or UNSET,
+                sizes=trained.sizes,
             )
         )
-        mask_seeds = tuple(scope.stream_seed(index, seed) for index, seed in enumerate(seeds))
-        self._attempt = _Attempt(announcement.digest, trained.local, round_key, mask_seeds)
+        self._attempt = _Attempt(announcement.digest, trained.local, round_key, tuple(seeds))
         envelopes = scope.envelopes(state.committee, seeds, state.round.member_keys)
         self._publish(Ready(announcement.raw, seed_hashes, envelopes))
 
     def _mask(self, attempt: _Attempt) -> None:
         # The contract, which this client's own view runs, has checked the mates' signatures.
         state = self.state
-        mates = {
-            name: state.round.entrants[name].round_key
+        secrets = {
+            name: shared_secret(attempt.round_key, state.round.entrants[name].round_key)
             for name in state.group_of[self.name]
             if name != self.name
         }
-        wave = Wave(state.charter.federation, self._round, state.round.wave, state.model_digest)
-        received, given = share_seeds(wave, self.name, attempt.round_key, mates)
-        added = (*attempt.mask_seeds, *received)
-        self.start(MaskUpdate(state, self.name, attempt.local, added, tuple(given)))
+        received, given = state.wave.share_seeds(self.name, secrets)
+        scope = MaskScope(state.charter.federation, self._round, self.name)
+        masks = (scope.stream_seed(index, seed) for index, seed in enumerate(attempt.seeds))
+        self.start(MaskUpdate(state, self.name, attempt.local, (*masks, *received), tuple(given)))

@@ -3,18 +3,21 @@
 from typing import Any
 
 from dppfl.agents.base import Agent, Job, Note, Publish, Recorded, Submit
+from dppfl.agents.jobs.proof_jobs import CheckFindings
 from dppfl.agents.jobs.task_jobs import GateCohorts, ScoreModel, Scores
 from dppfl.agents.jobs.vector_jobs import CheckVector, Unmask, Unmasked
 from dppfl.agents.liveness import Pulse
 from dppfl.agents.recovery import Recovery
+from dppfl.agents.second_opinion import SecondOpinion
 from dppfl.protocol.contract import closing_rules, statements
 from dppfl.protocol.contract.chain import NO_HEAD, Chain, link
+from dppfl.protocol.judging import EVIDENCE
 from dppfl.schemas.task import Evaluates, GatesCohorts, ReportsTestScore, Task, offers
 from dppfl.schemas.wire import decisions
 from dppfl.schemas.wire.envelope import Event, Signer
 from dppfl.schemas.wire.events import Entry, Heartbeat, MaskSum, NewModel, NewMoments, Upload
 from dppfl.schemas.wire.phases import Stage
-from dppfl.schemas.wire.reasons import HaltReason, RefusedError
+from dppfl.schemas.wire.reasons import HaltReason, Refusal, RefusedError
 
 
 def first_to_relay(chain: Chain) -> int:
@@ -24,10 +27,11 @@ def first_to_relay(chain: Chain) -> int:
 
 class Committer(Agent):
     listens_to = (
-        Heartbeat, Upload, MaskSum,
+        Heartbeat, Upload, MaskSum, *EVIDENCE,
         decisions.Open, decisions.Group, decisions.Regroup, decisions.Seal, decisions.Skip,
+        decisions.Fix, decisions.Challenge, decisions.Judge, decisions.Trace,
         decisions.Abandon, decisions.Amend, decisions.Retime, decisions.Stop,
-        decisions.Enrol, decisions.Revoke,
+        decisions.Safeguard, decisions.Enrol, decisions.Revoke,
     )  # fmt: skip
 
     def __init__(self, signer: Signer, chain: Chain, task: Task | None) -> None:
@@ -49,6 +53,7 @@ class Committer(Agent):
         self._evidence: list[Event[MaskSum]] | None = None
         self._gate: decisions.Gate | None = None
         self._unmasked: Unmasked | None = None
+        self._second_opinion = SecondOpinion()
 
     def _ledger_moved(self, chain: Chain) -> None:
         self._pulse.silence = self.state.standing.deadlines.silence
@@ -66,6 +71,8 @@ class Committer(Agent):
         elif isinstance(given.payload, decisions.Order):
             self._orders.setdefault(given.payload.sequence, {})[given.digest] = given
             self._submit_next_order()
+        elif isinstance(given.payload, (decisions.Findings, *EVIDENCE)):
+            self._second_opinion.take(given)
         elif isinstance(given.payload, decisions.Decision):
             self._effects.append(Submit(given))
         elif given.sender in self.state.charter.members:  # Uploads are read for their vectors.
@@ -96,6 +103,7 @@ class Committer(Agent):
             self.start(CheckVector(self.state, mask_sum))
 
     def _advance(self) -> None:
+        self._effects += self._second_opinion.checks_due(self.state)
         recovery = self._recovery
         if recovery is None or self._evidence is not None or self.state.round.halt:
             return
@@ -110,7 +118,7 @@ class Committer(Agent):
             self.wake_at(recovery.deadline)
             return
         self._evidence = recovery.evidence()
-        if self.state.roster.cohorts:
+        if self.state.rules.cohort_size:
             assert offers(self._task, GatesCohorts), "cohorts need a hold-out score"
             self.start(GateCohorts(self.state, self._task, self.name, self._pools()))
         else:
@@ -127,13 +135,18 @@ class Committer(Agent):
         if isinstance(job, CheckVector):
             assert self._recovery is not None
             self._recovery.checked(job.event, result)  # type: ignore[arg-type]
+        elif isinstance(job, CheckFindings):
+            if result:
+                self._effects.append(Submit(job.findings))
+            else:
+                self.refused[Refusal.WRONG_FINDING] += 1
         elif isinstance(job, GateCohorts):
             self._gate = result
             self._unmask()
         elif isinstance(job, ScoreModel):
             self._commit(result)
-        elif result is None:
-            self._halt(HaltReason.NONZERO_CHECK)
+        elif isinstance(result, HaltReason):
+            self._halt(result)
         else:
             self._send_model(result)
 

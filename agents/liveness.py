@@ -42,6 +42,9 @@ class RollCall:
     def deadline(self) -> float:
         return min(self._cap, self._next_check) if self._awaited else math.inf
 
+    def end_by(self, seconds: float) -> None:
+        self._cap = min(self._cap, seconds)
+
     def answered(self, name: str) -> None:
         self.unanswered.discard(name)
         self._awaited.discard(name)

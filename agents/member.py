@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from dppfl.agents.base import Agent, Entropy, Job, Recorded, Remember
 from dppfl.agents.jobs.vector_jobs import SumMasks
+from dppfl.agents.vouching import Vouching
 from dppfl.protocol.contract import statements
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.closing_rules import pieces_of
@@ -15,8 +16,17 @@ from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.secure_sum.masks import BadEscrowError, MaskScope
 from dppfl.protocol.secure_sum.shares import SEED_BYTES
 from dppfl.schemas import formats
-from dppfl.schemas.wire.envelope import Event, Signer, pack, unpack
-from dppfl.schemas.wire.events import Decline, MaskSum, MemberKey, Ready, Receipts, SumRequest
+from dppfl.schemas.wire.envelope import LAST_WAVE, Event, Signer, pack, unpack
+from dppfl.schemas.wire.events import (
+    Decline,
+    MaskSum,
+    MemberKey,
+    Nonce,
+    Proof,
+    Ready,
+    Receipts,
+    SumRequest,
+)
 from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import Frozen
 from dppfl.schemas.wire.reasons import DropReason
@@ -36,7 +46,7 @@ class Memory(Frozen, frozen=True):
 
 
 class Member(Agent):
-    listens_to = (Ready, Decline, SumRequest)
+    listens_to = (Ready, Decline, Proof, SumRequest)
 
     def __init__(
         self, signer: Signer, chain: Chain, verifier: Verifier, entropy: Entropy, memory: bytes
@@ -59,6 +69,8 @@ class Member(Agent):
         self._lacking: set[bytes] | None = None
         self._requested: list[Duty] = []
         self._begun: set[Duty] = set()
+        self._nonces_shown: set[int] = set()
+        self._vouching = Vouching(self, self._seeds)
 
     def _remember(self, memory: Memory | None) -> None:
         self._memory = memory
@@ -82,6 +94,10 @@ class Member(Agent):
             self._keep_beating()
             if stage is Stage.READY:
                 self._send_receipts()
+            elif stage is Stage.FIXED:
+                self._show_nonce()
+            elif stage in (Stage.PROVING, Stage.TRACING):
+                self._vouching.advance()
             elif stage is Stage.SEALED:
                 self._answer_seal()
 
@@ -94,8 +110,19 @@ class Member(Agent):
             return
         if not self._key_announced:
             self._key_announced = True
-            self._publish(MemberKey(key.public_key().public_bytes_raw()))
+            waves = range(LAST_WAVE + 1) if self.state.rules.may_prove else ()
+            scopes = map(self.state.nonce_scope, waves)
+            hashes = (s.nonce_hash(self.name, s.nonce(key.private_bytes_raw())) for s in scopes)
+            self._publish(MemberKey(key.public_key().public_bytes_raw(), tuple(hashes)))
         self._keep_beating()
+
+    def _show_nonce(self) -> None:
+        """Only now that the ledger has fixed the uploads: a client could fit one to a challenge."""
+        state, wave = self.state, self.state.round.wave
+        assert self._memory is not None
+        if wave not in self._nonces_shown and self.name in state.proving.members:
+            self._nonces_shown.add(wave)
+            self._publish(Nonce(state.nonce_scope(wave).nonce(self._memory.round_key)))
 
     def _receive(self, given: Event[Any] | Recorded) -> None:
         assert isinstance(given, Event)
@@ -103,6 +130,9 @@ class Member(Agent):
         if isinstance(payload, SumRequest):
             if payload.member == self.name:
                 self._requested.append((payload.pool, payload.holder_set, payload.publish))
+            return
+        if isinstance(payload, Proof):
+            self._vouching.take(given)
             return
         self._answered.add(given.sender)
         if isinstance(payload, Ready) and (key := self._key()):
@@ -179,5 +209,8 @@ class Member(Agent):
         self.start(SumMasks(state, self.name, pool, holder_set, publish, seeds))
 
     def _finish(self, job: Job, result: Any) -> None:
-        assert isinstance(job, SumMasks) and job.state.round.seal is not None
-        self._publish(MaskSum(job.state.round.seal, job.pool, job.holder_set, result, job.publish))
+        round = job.state.round
+        if isinstance(job, SumMasks):
+            assert round.seal is not None
+            result = MaskSum(round.seal, job.pool, job.holder_set, result, job.publish)
+        self._publish(result, round.wave)

@@ -5,11 +5,13 @@ MAX_RECORD_BYTES = CHUNK_BYTES + 4096  # One chunk with its header: under every 
 MAX_EVENT_BYTES = 64 * 1024 * 1024  # Only decisions grow past one record.
 
 MAX_CLIENTS = 20_000
+MAX_CROWD = 100
 MAX_MEMBERS = 9
 MAX_ROUNDS = 1_000_000
 MAX_PARAMETERS = 2_000_000_000
 MAX_TENSORS = 100_000
 MAX_SAMPLES = 10**12
+MAX_CHANGE = 2.0**500  # Of one weight in one round. Sums of squares then stay finite.
 MAX_WILLINGNESS_ENTRIES = 1_000
 MAX_METADATA_CHARACTERS = 4_000_000
 MAX_SCORE_NAME_CHARACTERS = 64

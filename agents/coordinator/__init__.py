@@ -1,4 +1,4 @@
-"""The grouping coordinator. Read agent.py, then open.py, ready.py, escrow.py and upload.py."""
+"""The grouping coordinator. Read agent.py, and then the phases in the order that it lists."""
 
 from dppfl.agents.coordinator.agent import Coordinator
 

@@ -5,6 +5,13 @@ from typing import Any
 from dppfl.agents.base import Agent, Job, Recorded
 from dppfl.agents.coordinator.escrow import EscrowRunner
 from dppfl.agents.coordinator.open import OpenRunner
+from dppfl.agents.coordinator.proof import (
+    CloseRunner,
+    NonceRunner,
+    ProveRunner,
+    TraceRunner,
+    VouchRunner,
+)
 from dppfl.agents.coordinator.ready import ReadyRunner
 from dppfl.agents.coordinator.runner import PhaseRunner, RoundNotes
 from dppfl.agents.coordinator.upload import UploadRunner
@@ -21,8 +28,18 @@ RUNNERS: dict[Phase, type[PhaseRunner]] = {
     phases.READY: ReadyRunner,  # Clients train, and announce or decline.
     phases.ESCROW: EscrowRunner,  # Members acknowledge the clients' seeds. Group, or Skip.
     phases.UPLOAD: UploadRunner,  # Clients upload. Seal, Skip, or Regroup for another wave.
+    # With proofs, the upload ends with Fix, and these follow.
+    phases.NONCE: NonceRunner,  # Members reveal their nonces. Challenge.
+    phases.PROVE: ProveRunner,  # Clients prove their lengths.
+    phases.VOUCH: VouchRunner,  # Holders vouch and link. Judge.
+    phases.TRACE: TraceRunner,  # Only if a group is barred: its clients are told apart. Trace.
+    phases.CLOSE: CloseRunner,  # Seal, Skip or Regroup.
 }
-_TAKEN_BY = {kind: phase for phase, runner in RUNNERS.items() for kind in runner.takes}
+_TAKEN_BY = {
+    kind: [phase for phase, runner in RUNNERS.items() if kind in runner.takes]
+    for runner in RUNNERS.values()
+    for kind in runner.takes
+}
 
 
 class Coordinator(Agent):
@@ -70,7 +87,8 @@ class Coordinator(Agent):
         self._pulse.hear(given, self.now.seconds)
         if self._phase:
             self._runners[self._phase].roll.heard(given.sender)
-        self._runners[_TAKEN_BY[type(given.payload)]].take(given)
+        for phase in _TAKEN_BY[type(given.payload)]:
+            self._runners[phase].take(given)
 
     def _finish(self, job: Job, result: Any) -> None:
         if self._phase and self._step == (job.state.round.stage, job.state.round.wave):

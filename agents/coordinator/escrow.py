@@ -2,7 +2,7 @@
 
 from dppfl.agents.base import Agent
 from dppfl.agents.coordinator.runner import PhaseRunner, RoundNotes
-from dppfl.protocol.contract import round_rules
+from dppfl.protocol.contract import admission, round_rules
 from dppfl.schemas.wire.decisions import Dropped, Group, Skip
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import Announcement, Receipts
@@ -50,13 +50,15 @@ class EscrowRunner(PhaseRunner):
             if name not in self.roll.unanswered and self._alive(name)
         )
         dropped = {name: why for name in state.clients if (why := self._why_not_ready(name))}
-        ready = [name for name in state.clients if name not in dropped]
-        chosen, left_out = round_rules.eligible(state, ready)
+        said = {name: self._announced[name] for name in state.clients if name in self._announced}
+        ready = {name: event.payload.sizes for name, event in said.items() if name not in dropped}
+        chosen, left_out = admission.eligible(state, ready)
         dropped |= left_out
+        charged = tuple(event.raw for event in said.values() if event.payload.privacy_spent)
         if len(chosen) < state.quorum:
-            return Skip(self._why_too_few(), dropped)
+            return Skip(self._why_too_few(), dropped, charged)
         if len(members) < state.rules.threshold:
-            return Skip(SkipReason.TOO_FEW_MEMBERS, dropped)
+            return Skip(SkipReason.TOO_FEW_MEMBERS, dropped, charged)
         rows = {name: self._announced[name].payload.willingness for name in chosen}
         return Group(
             members=members,
@@ -68,6 +70,7 @@ class EscrowRunner(PhaseRunner):
             ),
             groups=round_rules.groups_for(state, rows),
             dropped=dropped,
+            bystanders=tuple(event.raw for name, event in said.items() if name in dropped),
         )
 
     def _why_not_ready(self, client: str) -> DropReason | None:
@@ -78,10 +81,10 @@ class EscrowRunner(PhaseRunner):
         return DropReason.TOO_SLOW if self._alive(client) else DropReason.ABSENT
 
     def _why_too_few(self) -> SkipReason:
-        clients, declined = len(self._state.clients), self._notes.declined
-        spent = sum(reason is DropReason.BUDGET_SPENT for reason in declined.values())
-        if spent and clients - spent < self._state.quorum:
+        clients, declined = self._state.clients, self._notes.declined
+        spent = {name for name, reason in declined.items() if reason is DropReason.BUDGET_SPENT}
+        if spent and not admission.can_seal(self._state, set(clients) - spent):
             return SkipReason.BUDGET_SPENT
-        if len(declined) - spent > clients / 2 and not self._announced:
+        if len(declined) - len(spent) > len(clients) / 2 and not self._announced:
             return SkipReason.EVERY_CLIENT_FAILED
         return SkipReason.TOO_FEW_CLIENTS

@@ -1,6 +1,7 @@
 """What the coordinator asks of the code for each phase: call a roll, take answers, decide."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.schemas.wire.decisions import Decision, Dropped
 from dppfl.schemas.wire.envelope import Event
-from dppfl.schemas.wire.events import Announcement, Payload
+from dppfl.schemas.wire.events import Announcement, Payload, Proof
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class RoundNotes:
     verifier: Verifier
     announced: dict[str, Event[Announcement]] = field(default_factory=dict)
     declined: Dropped = field(default_factory=dict)
+    # By wave: the first proof of each client.
+    proofs: defaultdict[int, dict[str, Event[Proof]]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
 
 
 class PhaseRunner(ABC):

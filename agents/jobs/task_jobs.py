@@ -16,15 +16,16 @@ from dppfl.protocol.aggregation import aggregate
 from dppfl.protocol.cohort_gate import Bar, contenders
 from dppfl.protocol.contract.state import UNPROTECTED, State
 from dppfl.protocol.model.layout import Model, is_whole
+from dppfl.protocol.model.sizes import sizes_of
 from dppfl.protocol.model.update import BadUpdateError, check_update
-from dppfl.protocol.secure_sum.sums import NonzeroCheckError, Pool
+from dppfl.protocol.secure_sum.sums import FailedSumError, Pool
 from dppfl.schemas import limits
 from dppfl.schemas import task as tasks
 from dppfl.schemas.errors import DppflError, RunError
 from dppfl.schemas.task import offers
 from dppfl.schemas.wire.decisions import Gate
 from dppfl.schemas.wire.envelope import pack
-from dppfl.schemas.wire.events import PrivacySpent, RenyiOrder
+from dppfl.schemas.wire.events import PrivacySpent, RenyiOrder, Sizes
 from dppfl.schemas.wire.primitives import VectorRef
 from dppfl.schemas.wire.reasons import DropReason
 from dppfl.schemas.wire.rules import ServerStep
@@ -63,6 +64,7 @@ class Trained:
     samples: int
     privacy_spent: PrivacySpent | None
     privacy_order: int | None
+    sizes: Sizes
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Train(TaskJob):
             spent, order = self._spending()
             # An announcement may never be grouped, and then the ledger would not learn its cost.
             accuracy = None if spent else self._accuracy(local)
-            return Trained(local, accuracy, self._samples(), spent, order)
+            return Trained(local, accuracy, self._samples(), spent, order, self._sizes(local, base))
         except BadUpdateError as error:
             return SatOut(error.reason, str(error))
         except tasks.BudgetSpentError as error:
@@ -98,6 +100,13 @@ class Train(TaskJob):
             return SatOut(DropReason.TASK_ERROR, str(error), error)
         except (Exception, SystemExit) as error:
             return SatOut(DropReason.TASK_ERROR, traceback.format_exc(), error)
+
+    def _sizes(self, local: Model, base: Model) -> Sizes:
+        rules = self.state.rules
+        if not rules.announces_lengths:
+            return ()
+        is_unequal = rules.weighting == "samples" or rules.clip_ratio is not None
+        return sizes_of(local, base, may_be_blurred=is_unequal)
 
     def _accuracy(self, local: Model) -> float | None:
         if not offers(self.task, tasks.Evaluates):
@@ -231,7 +240,7 @@ class GateCohorts(TaskJob):
                 step=ServerStep(),
                 each=workspace.each,
             ).model
-        except NonzeroCheckError:
+        except FailedSumError:
             return None
         return model if np.isfinite(model.extremes).all() else None
 

@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from dppfl.agents.base import Job, Workspace
 from dppfl.protocol.aggregation import aggregate
+from dppfl.protocol.contract.entrants import update_of
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.model import Model
-from dppfl.protocol.model.update import encoded_update
-from dppfl.protocol.secure_sum.sums import NonzeroCheckError, Pool, write_masked
+from dppfl.protocol.secure_sum.sums import FailedSumError, Pool, write_masked
 from dppfl.protocol.secure_sum.vectors import (
     CorruptVectorError,
     VectorError,
@@ -20,6 +20,7 @@ from dppfl.protocol.secure_sum.vectors import (
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import MaskSum, Upload
 from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.reasons import HaltReason
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,11 +31,11 @@ class MaskUpdate(Job):
     subtracted: tuple[bytes, ...]
 
     def run(self, workspace: Workspace) -> VectorRef:
-        state, weight = self.state, self.state.round.entrants[self.client].weight
+        state = self.state
         return write_masked(
             workspace.vectors.create(state.round.number, self.client, state.vector_bytes),
             state.encoding.field,
-            encoded_update(self.local, workspace.model(state), state.encoding, weight),
+            update_of(state, self.client, self.local, workspace.model(state)),
             added=self.added,
             subtracted=self.subtracted,
             each=workspace.each,
@@ -116,16 +117,15 @@ class Unmask(Job):
     def needs(self) -> tuple[VectorRef, ...]:
         return vectors_for(self.state, self.pools)
 
-    def run(self, workspace: Workspace) -> Unmasked | None:
-        """None if the zero coordinates are wrong."""
+    def run(self, workspace: Workspace) -> Unmasked | HaltReason:
         state, store, each = self.state, workspace.vectors, workspace.each
         base = workspace.model(state)
         try:
             result = aggregate(
                 state, self.pools, self.accepted, base, store, owner=self.committer, each=each
             )
-        except NonzeroCheckError:
-            return None
+        except FailedSumError as failure:
+            return failure.reason
 
         def stored(data: NDArray[Any]) -> VectorRef:
             writer = store.create(state.round.number, self.committer, data.nbytes)

@@ -10,10 +10,17 @@ from dppfl.schemas.errors import RunError
 from dppfl.schemas.wire import decisions, events
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.primitives import Role
-from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
+from dppfl.schemas.wire.reasons import (
+    FOUND_BY_A_MEMBER,
+    GIVEN_BY_A_CLIENT,
+    Refusal,
+    RefusedError,
+    require,
+)
 from dppfl.schemas.wire.topics import Topic
 
-# The events that one sender may add to one round. Heartbeats are not kept, and do not count.
+# The events that one sender may add to one topic in one round. Heartbeats do not count.
+# By topic, so that readers of different topics still take the same events from each.
 CLIENT_EVENTS_PER_ROUND = 64
 OTHER_EVENTS_PER_ROUND = 100_000
 
@@ -30,7 +37,7 @@ class Intake:
         self.refused: Counter[Refusal] = Counter()
         self._verifier = verifier
         self._seen: dict[int, set[bytes]] = {}
-        self._sent: dict[int, Counter[str]] = {}
+        self._sent: dict[int, Counter[tuple[str, Topic]]] = {}
         self._next_round: list[Event[Any]] = []
 
     def screen(self, topic: Topic, raw: bytes) -> Event[Any] | None:
@@ -103,7 +110,7 @@ class Intake:
         seen = self._seen.setdefault(event.round, set())
         require(event.digest not in seen, Refusal.DUPLICATE)
         seen.add(event.digest)
-        self._sent.setdefault(event.round, Counter())[event.sender] += 1
+        self._sent.setdefault(event.round, Counter())[event.sender, payload.topic] += 1
         if is_current:
             return [self._current(event)]
         self._next_round.append(event)
@@ -112,10 +119,16 @@ class Intake:
     def _current(self, event: Event[Any]) -> Event[Any]:
         """The checks that need the state of the event's own round."""
         state = self.chain.state
-        if isinstance(event.payload, events.MemberKey):
-            statements.check_member_key(event)
-        elif isinstance(event.payload, events.Ready):
-            statements.check_announcement(state, self._verifier.announcement_in(state, event))
+        match event.payload:
+            case events.MemberKey():
+                statements.check_member_key(state, event)
+            case events.Ready():
+                statements.check_announcement(state, self._verifier.announcement_in(state, event))
+            # The coordinator passes these reasons on, and the contract checks the other kinds.
+            case events.Decline(reason):
+                require(reason in GIVEN_BY_A_CLIENT, Refusal.BAD_STATEMENT)
+            case events.Receipts(complaints=complaints):
+                require(FOUND_BY_A_MEMBER.issuperset(complaints.values()), Refusal.BAD_STATEMENT)
         return event
 
     def _take_entry(self, entry: events.Entry) -> Admitted:
@@ -135,13 +148,13 @@ class Intake:
         is_client = party is not None and party.role is Role.CLIENT
         allowance = CLIENT_EVENTS_PER_ROUND if is_client else OTHER_EVENTS_PER_ROUND
         sent = self._sent.get(event.round)
-        require(sent is None or sent[event.sender] < allowance, Refusal.FLOOD)
+        require(sent is None or sent[event.sender, event.payload.topic] < allowance, Refusal.FLOOD)
 
     def _require_fitting_vector(self, event: Event[Any]) -> None:
         state = self.chain.state
         match event.payload:
             case events.Upload(vector=vector) | events.MaskSum(vector=vector):
-                statements.check_vector(event, vector, state.vector_bytes)
+                statements.check_vector(event, vector, *state.vector_sizes)
             case events.NewModel(vector):
                 statements.check_vector(event, vector, state.layout.model_bytes)
             case events.NewMoments(vector):

@@ -14,7 +14,7 @@ from dppfl.schemas.wire.topics import Partition, Topic
 
 _CREATE_TIMEOUT_MS = 20_000
 _KEEP_EVERYTHING = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete"}
-_IN_ONE_ORDER = (Topic.LEDGER, Topic.PROPOSAL, Topic.OPERATOR, Topic.COMMIT)
+_IN_ONE_ORDER = (Topic.LEDGER, Topic.PROPOSAL, Topic.OPERATOR, Topic.COMMIT, Topic.PROOF)
 _KEEP_AN_HOUR = {"retention.ms": "3600000", "segment.ms": "600000"}
 
 

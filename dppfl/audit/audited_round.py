@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from dppfl.protocol.contract.state import Names, Round, RoundRecord, State
 from dppfl.schemas.wire.decisions import Gate
-from dppfl.schemas.wire.phases import PHASES, phases_of
+from dppfl.schemas.wire.phases import PHASES, PROOF_STAGES, phases_of
 from dppfl.schemas.wire.primitives import VectorRef
 from dppfl.schemas.wire.topics import Topic
 
@@ -56,7 +56,7 @@ class AuditedRound:
         at = {m.kind: m.sent_ms for m in self.timeline if m.standing != "unnamed"}
         closed = at.get("Commit") or at.get("Skip") or at.get("Abandon")
         seconds, start = {}, self.began_ms
-        for stage in dict.fromkeys(phase.stage for phase in PHASES):
+        for stage in dict.fromkeys(p.stage for p in PHASES if p.stage not in PROOF_STAGES):
             *earlier, last = phases = phases_of(stage)
             assert last.decision is not None
             if (end := at.get(decision := last.decision.__name__, closed)) is None:
@@ -67,4 +67,21 @@ class AuditedRound:
                 seconds[phase.name], start = (ended - start) / 1e3, ended
             if decision not in at:
                 break
+        if Topic.UPLOAD in seconds and (proving := self._proving_seconds()):
+            seconds[Topic.PROOF.value] = min(proving, seconds[Topic.UPLOAD])
+            seconds[Topic.UPLOAD.value] -= seconds[Topic.PROOF]
         return seconds
+
+    def _proving_seconds(self) -> float:
+        """From each wave's `Fix` to the decision that ends the wave."""
+        total_ms, fixed_ms = 0, None
+        for timed in self.timeline:
+            if timed.standing == "recorded" and timed.kind == "Fix":
+                fixed_ms = timed.sent_ms
+            elif (
+                timed.standing == "recorded"
+                and timed.kind in ("Regroup", "Seal", "Skip")
+                and fixed_ms
+            ):
+                total_ms, fixed_ms = total_ms + timed.sent_ms - fixed_ms, None
+        return total_ms / 1e3

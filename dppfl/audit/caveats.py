@@ -17,6 +17,10 @@ def add_caveats(verdict: Verdict, trust: Trust) -> None:
         verdict.unchecked.append(f"The sums and models of {pruned}: their vectors were pruned.")
     if lacking := verdict.lacking_vectors:
         verdict.unchecked.append(f"The sums and models of {lacking}: a vector is missing.")
+    if unproved := verdict.unchecked_proofs:
+        verdict.unchecked.append(
+            f"The proofs of {unproved}: their uploads or evidence are not here."
+        )
     verdict.unchecked += [
         "Clients' updates, scores and sample counts, and the committer's scores: the log"
         " holds no data.",
@@ -24,5 +28,5 @@ def add_caveats(verdict: Verdict, trust: Trust) -> None:
         "Why a client was left out: the reasons are the coordinator's word.",
         "Times, and so whether a certificate had expired: each is its sender's word.",
     ]
-    if verdict.chain and verdict.chain.state.roster.cohorts:
+    if verdict.chain and verdict.chain.state.rules.cohort_size:
         verdict.unchecked.append("The hold-out scores by which cohorts were let in.")

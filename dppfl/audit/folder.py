@@ -154,7 +154,7 @@ class FolderAudit:
         """No model rests on these. Their names give their digests, so damage still shows."""
         named = {self._vectors.path(ref) for ref in audited.vectors}
         state, number = audited.state, audited.number
-        largest = max(state.vector_bytes, state.layout.model_bytes, state.moments_bytes)
+        largest = max(*state.vector_sizes, state.layout.model_bytes, state.moments_bytes)
         for path in self._vectors.files(number):
             if path in named:
                 continue

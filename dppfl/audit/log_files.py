@@ -59,7 +59,8 @@ def read_log(
         path = topic_path(folder.log, topic)
         name = str(path.relative_to(folder.root))
         if not path.is_file():
-            verdict.lack_file(name)
+            if topic is not Topic.PROOF:  # 0.1.0 had none. Evidence that is lost shows as such.
+                verdict.lack_file(name)
             continue
         try:
             for record in read_records(path, topic):

@@ -120,6 +120,7 @@ class Verdict:
     recomputed: RoundSet = field(default_factory=RoundSet)
     digests_only: RoundSet = field(default_factory=RoundSet)  # Pruned.
     lacking_vectors: RoundSet = field(default_factory=RoundSet)
+    unchecked_proofs: RoundSet = field(default_factory=RoundSet)
     skipped: RoundSet = field(default_factory=RoundSet)
     abandoned: RoundSet = field(default_factory=RoundSet)
     unconfirmed_sums: list[Finding] = field(default_factory=list)

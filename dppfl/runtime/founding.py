@@ -114,7 +114,7 @@ def _from_file(path: Path, layout: Layout, frozen: Tensors) -> tasks.Weights:
 
 
 def require_workable(rules: Rules, clients: int, task: tasks.Task, *, is_new: bool = True) -> None:
-    if problem := rules_problem(rules, clients):
+    if problem := rules_problem(rules.as_founded(clients) if is_new else rules, clients):
         raise InputError(problem)
     if rules.weighting == "samples" and not tasks.offers(task, tasks.CountsSamples):
         raise InputError('weighting = "samples" needs a task with a samples(client) method')
@@ -161,11 +161,12 @@ def make_genesis(
     subjects = [read_certificate(each, authority.certificate) for each in certificates]
     clients = [subject.name for subject in subjects if subject.role is Role.CLIENT]
     committer = next(subject.name for subject in subjects if subject.role is Role.COMMITTER)
-    rules, data = settings.rules, start.model.data
+    rules, data = settings.rules.as_founded(len(clients)), start.model.data
+    cohort_size = rules.cohort_size or (len(clients) if rules.keeps_crowds else None)
     genesis = Genesis(
         authority=authority.certificate,
         certificates=tuple(certificates),
-        cohorts=split_into_cohorts(clients, rules.cohort_size),
+        cohorts=split_into_cohorts(clients, cohort_size),
         rules=rules,
         rounds=settings.rounds,
         deadlines=settings.deadlines,
@@ -178,6 +179,7 @@ def make_genesis(
             task_seed=rules.seed,
             keeps_best=rules.patience is not None,
             records_accounts=True,
+            one_stream_a_pair=True,
         ),
     )
     return authority.signer.sign(genesis, round=0, sent_ms=unix_ms).raw

@@ -23,7 +23,7 @@ def require_moved(state: State, genesis: bytes) -> None:
     """Rounds that all commit can still have learnt nothing."""
     if state.standing.model.digest == parse(genesis).payload.model.digest:
         cause = "train() changes nothing, or trains a copy that it does not return"
-        if state.roster.cohorts:
+        if state.rules.cohort_size:
             cause = f"the cohort gate has rejected every cohort, or {cause}"
         raise RunError(
             f"nothing was learnt: no weight has moved in {state.standing.committed} rounds: {cause}"

@@ -20,7 +20,7 @@ from dppfl.schemas.wire.primitives import (
     VectorRef,
 )
 from dppfl.schemas.wire.reasons import DropReason, HaltReason, SkipReason
-from dppfl.schemas.wire.rules import Deadlines, Rounds, Rules
+from dppfl.schemas.wire.rules import Deadlines, OutlierRatio, Rounds, Rules
 from dppfl.schemas.wire.topics import Topic
 
 Dropped = dict[Name, DropReason]
@@ -39,6 +39,7 @@ class Terms(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     task_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0  # For a task without its own.
     keeps_best: bool = False  # The result is the model with the best score, not the last.
     records_accounts: bool = False  # Private clients announce their accounts' Rényi orders.
+    one_stream_a_pair: bool = False  # Two mates share one stream, and not one each way.
 
 
 NO_TERMS = Terms()
@@ -77,6 +78,42 @@ class Group(Decision, tag="Group", frozen=True, kw_only=True):
     receipts: tuple[Signed, ...]
     groups: Groups
     dropped: Dropped
+    bystanders: tuple[Signed, ...] = ()  # The announcements of clients that are not grouped.
+
+
+class Fix(Decision, tag="Fix", frozen=True, kw_only=True):
+    """In a round with proofs: fixes the wave's uploads, before any nonce is known."""
+
+    topic, roles = Topic.SEAL, (Role.COORDINATOR,)
+
+    uploads: tuple[Signed, ...]  # Of the complete groups. No later decision repeats them.
+    dropped: Dropped
+    members: tuple[Name, ...]  # Those that are to reveal their nonces.
+
+
+class Challenge(Decision, tag="Challenge", frozen=True):
+    """Strikes the listed members whose nonces it lacks."""
+
+    topic, roles = Topic.SEAL, (Role.COORDINATOR,)
+
+    nonces: tuple[Signed, ...]
+
+
+class Findings(Decision, frozen=True, kw_only=True):
+    """What follows from the evidence. Committer and audit work it out again; clients need not."""
+
+    topic, roles = Topic.SEAL, (Role.COORDINATOR,)
+
+    evidence: tuple[Digest, ...]  # Of events on the proof topic.
+    dropped: Dropped
+
+
+class Judge(Findings, tag="Judge", frozen=True, kw_only=True):
+    barred: Groups  # Their proofs hold, but do not fit their uploads.
+
+
+class Trace(Findings, tag="Trace", frozen=True, kw_only=True):
+    """Says of each barred client whether it was at fault."""
 
 
 class Regroup(Decision, tag="Regroup", frozen=True, kw_only=True):
@@ -102,6 +139,7 @@ class Skip(Decision, tag="Skip", frozen=True):
 
     reason: SkipReason
     dropped: Dropped
+    bystanders: tuple[Signed, ...] = ()  # Before any `Group`: the private clients' announcements.
 
 
 class Gate(Frozen, frozen=True):
@@ -163,11 +201,25 @@ class Stop(Order, tag="Stop", frozen=True):
     """Ends the run with the round under way. A run that has ended stays as it is."""
 
 
+class Safeguard(Order, tag="Safeguard", frozen=True):
+    """Sets the outlier ratio, if it gives one, and may turn proofs on for the rest of the run."""
+
+    outlier_ratio: OutlierRatio | None
+    proofs: bool
+
+
 class Enrol(Order, tag="Enrol", frozen=True):
-    """Adds clients from the next round on. With fixed cohorts, they form a new one."""
+    """Adds clients from the next round on, as a new cohort."""
 
     certificates: Annotated[tuple[bytes, ...], Meta(min_length=1)]
+    alone: bool = False  # Even if they are too few to hide among each other.
 
 
 class Revoke(Order, tag="Revoke", frozen=True):
     client: Name
+    others: tuple[Name, ...] = ()
+    alone: bool = False  # Even if that exposes the leavers, or those whom they leave behind.
+
+    @property
+    def clients(self) -> tuple[str, ...]:
+        return (self.client, *self.others)

@@ -32,9 +32,12 @@ class Body(Frozen, frozen=True):
         events.Heartbeat | events.MemberKey | events.Announcement | events.Ready | events.Decline
         | events.Receipts | events.Upload | events.SumRequest | events.MaskSum | events.NewModel
         | events.NewMoments | events.Entry
+        | events.Nonce | events.Proof | events.Vouchers | events.Links | events.RoundKey
         | decisions.Genesis | decisions.Open | decisions.Group | decisions.Regroup | decisions.Seal
         | decisions.Skip | decisions.Commit | decisions.Halt | decisions.Abandon | decisions.Amend
         | decisions.Retime | decisions.Stop | decisions.Enrol | decisions.Revoke
+        | decisions.Fix | decisions.Challenge | decisions.Judge | decisions.Trace
+        | decisions.Safeguard
     )  # fmt: skip
 
 

@@ -25,6 +25,21 @@ Epsilon = Annotated[float, Meta(ge=0, le=1e12)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 PrivacySpent = tuple[Epsilon, Fraction]
 RenyiOrder = Annotated[int, Meta(ge=2, le=2**20)]
+Secret = Annotated[bytes, Meta(min_length=32, max_length=32)]
+
+LEAST_EXPONENT, GREATEST_EXPONENT = -200, 520
+Exponent = Annotated[int, Meta(ge=LEAST_EXPONENT, le=GREATEST_EXPONENT)]
+
+
+class Size(Frozen, frozen=True, array_like=True):
+    """How far a client has moved one part of the model, in exponents."""
+
+    length: Annotated[int, Meta(ge=2 * LEAST_EXPONENT, le=2 * GREATEST_EXPONENT)]  # Of √2.
+    peak: Exponent  # Of 2: the largest change to one value.
+    step: Exponent  # Of 2: the coarsest rounding that the change can bear.
+
+
+Sizes = tuple[Size | None, ...]  # For each part of the model. None: it has not changed.
 
 
 class Payload(Frozen, frozen=True):
@@ -42,6 +57,7 @@ class MemberKey(Payload, tag="MemberKey", frozen=True):
     topic, roles = Topic.OPEN, (Role.MEMBER,)
 
     round_key: PublicKey
+    nonce_hashes: tuple[Digest, ...] = ()  # One for each wave, if the rules allow proofs.
 
 
 class Announcement(Payload, tag="Announcement", frozen=True):
@@ -57,6 +73,7 @@ class Announcement(Payload, tag="Announcement", frozen=True):
     samples: Annotated[int, Meta(ge=1, le=limits.MAX_SAMPLES)]
     privacy_spent: PrivacySpent | None = None
     privacy_order: RenyiOrder | UnsetType = UNSET
+    sizes: Sizes = ()
 
 
 class Ready(Payload, tag="Ready", frozen=True):
@@ -85,6 +102,45 @@ class Upload(Payload, tag="Upload", frozen=True):
 
     announcement: Digest
     vector: VectorRef
+
+
+class Nonce(Payload, tag="Nonce", frozen=True):
+    topic, roles = Topic.PROOF, (Role.MEMBER,)
+
+    value: Secret
+
+
+class Proof(Payload, tag="Proof", frozen=True):
+    """That each part of a client's update is no longer than its bound."""
+
+    topic, roles = Topic.PROOF, (Role.CLIENT,)
+
+    parts: tuple[bytes, ...]
+
+
+class Vouchers(Payload, tag="Vouchers", frozen=True):
+    topic, roles = Topic.PROOF, (Role.MEMBER,)
+
+    # A proof's digest, with a voucher for each holder set that the member is in.
+    given: tuple[tuple[Digest, tuple[bytes, ...]], ...]
+
+
+class Links(Payload, tag="Links", frozen=True):
+    """What ties the proofs to the uploads, under one holder set."""
+
+    topic, roles = Topic.PROOF, (Role.MEMBER,)
+
+    holder_set: Count
+    tracing: bool  # One link for each barred client, and not for each group.
+    links: tuple[bytes, ...]
+
+
+class RoundKey(Payload, tag="RoundKey", frozen=True):
+    """A barred client's private round key. It opens its shares, and never its mask."""
+
+    topic, roles = Topic.PROOF, (Role.CLIENT,)
+
+    key: Secret
 
 
 class SumRequest(Payload, tag="SumRequest", frozen=True):

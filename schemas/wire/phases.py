@@ -14,6 +14,11 @@ class Stage(StrEnum):
     OPENING = "opening"
     READY = "ready"
     UPLOAD = "upload"
+    # These four come only in a round with proofs.
+    FIXED = "fixed"
+    PROVING = "proving"
+    TRACING = "tracing"
+    JUDGED = "judged"
     SEALED = "sealed"
     HALTED = "halted"
 
@@ -37,9 +42,17 @@ OPEN = Phase(Stage.OPENING, events.MemberKey, decisions.Open)
 READY = Phase(Stage.READY, events.Ready, None)
 ESCROW = Phase(Stage.READY, events.Receipts, decisions.Group)
 UPLOAD = Phase(Stage.UPLOAD, events.Upload, decisions.Seal)
+# With proofs, `Fix` ends the upload, and the seal follows these. They share the name "proof".
+NONCE = Phase(Stage.FIXED, events.Nonce, decisions.Challenge)
+PROVE = Phase(Stage.PROVING, events.Proof, None)
+VOUCH = Phase(Stage.PROVING, events.Vouchers, decisions.Judge)
+TRACE = Phase(Stage.TRACING, events.RoundKey, decisions.Trace)
+CLOSE = Phase(Stage.JUDGED, events.Links, decisions.Seal)  # Its answers are all in already.
 RECOVER = Phase(Stage.SEALED, events.MaskSum, None)
 COMMIT = Phase(Stage.SEALED, events.NewModel, decisions.Commit)
-PHASES = (OPEN, READY, ESCROW, UPLOAD, RECOVER, COMMIT)
+PROOF_PHASES = (NONCE, PROVE, VOUCH, TRACE, CLOSE)
+PHASES = (OPEN, READY, ESCROW, UPLOAD, *PROOF_PHASES, RECOVER, COMMIT)
+PROOF_STAGES = tuple(dict.fromkeys(phase.stage for phase in PROOF_PHASES))
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,20 @@ STAGES = {
         "taking uploads",
         "the rest of the uploads' chunks, then the coordinator",
     ),
+    Stage.FIXED: StageWords("proof", "challenge", "drawing its challenge", "the coordinator"),
+    Stage.PROVING: StageWords(
+        "proof",
+        "proofs",
+        "taking proofs of length",
+        "the members' vouchers and links, then the coordinator",
+    ),
+    Stage.TRACING: StageWords(
+        "proof",
+        "tracing a wrong mask",
+        "tracing a wrong mask",
+        "the members' links, then the coordinator",
+    ),
+    Stage.JUDGED: StageWords("proof", "proofs", "done with its proofs", "the coordinator"),
     Stage.SEALED: StageWords(
         "recover",
         "recover and commit",

@@ -35,6 +35,8 @@ class Refusal(Reason):
     WRONG_REPUTATION = "wrong_reputation"
     WRONG_MODEL = "wrong_model"
     WRONG_SUM = "wrong_sum"
+    WRONG_FINDING = "wrong_finding"
+    WOULD_EXPOSE = "would_expose"
     BROKEN_CHAIN = "broken_chain"
 
 
@@ -68,17 +70,41 @@ class DropReason(Reason):
     LEFT_BEFORE_GROUPING = "left_before_grouping"
     LEFT_BEFORE_UPLOAD = "left_before_upload"
     LEFT_BEFORE_REGROUPING = "left_before_regrouping"
+    LEFT_BEFORE_PROOF = "left_before_proof"
     BAD_UPLOAD = "bad_upload"
-    BENCHED = "benched"
     REVOKED = "revoked"
+    # Worked out from the announcements.
+    BENCHED = "benched"
+    OUTLIER = "outlier"
+    LONE_CHANGE = "lone_change"
+    # Worked out from the proofs.
+    BAD_PROOF = "bad_proof"
+    WRONG_MASK = "wrong_mask"
+    UNCONFIRMED_FAILURE = "unconfirmed_failure"  # Either of those, on one holder's word alone.
+    NO_PROOF = "no_proof"
+    NO_ROUND_KEY = "no_round_key"
     # No fault of the client's.
+    UNCHECKED = "unchecked"
     ORPHANED = "orphaned"
     COHORT_INCOMPLETE = "cohort_incomplete"
     COHORT_REJECTED = "cohort_rejected"
 
 
-BREAKS_GROUP = frozenset(
-    {DropReason.LEFT_BEFORE_UPLOAD, DropReason.TOO_SLOW, DropReason.BAD_UPLOAD}
+def _reasons(names: str) -> frozenset[DropReason]:
+    return frozenset(map(DropReason, names.split()))
+
+
+GIVEN_BY_A_CLIENT = _reasons("task_error wrong_tensors not_finite out_of_range budget_spent")
+FOUND_BY_A_MEMBER = _reasons("bad_envelope bad_commitment too_many_announcements")
+RULED_OUT = _reasons("benched outlier lone_change cohort_incomplete")
+CHEATED = _reasons("bad_proof wrong_mask")
+SILENT = _reasons(
+    "absent left_before_grouping left_before_upload left_before_regrouping left_before_proof"
+)
+BLAMELESS = _reasons("unchecked orphaned cohort_incomplete cohort_rejected")
+BREAKS_GROUP = CHEATED | _reasons(
+    "left_before_upload left_before_proof too_slow bad_upload unconfirmed_failure no_proof"
+    " no_round_key"
 )
 
 
@@ -87,11 +113,14 @@ class SkipReason(Reason):
     TOO_FEW_MEMBERS = "too_few_members"
     EVERY_CLIENT_FAILED = "every_client_failed"
     BUDGET_SPENT = "budget_spent"
+    HOLDERS_DISAGREE = "holders_disagree"
+    FOR_NEWCOMERS = "for_newcomers"  # It waited for clients, and those enrolled since start later.
 
 
 class HaltReason(Reason):
     HOLDERS_DISAGREE = "holders_disagree"
     NONZERO_CHECK = "nonzero_check"
+    SUM_TOO_LONG = "sum_too_long"
 
 
 class Ending(Reason):
@@ -102,7 +131,9 @@ class Ending(Reason):
     BUDGET_SPENT = "budget_spent"
     TOO_MANY_SKIPS = "too_many_skips"
     EVERY_CLIENT_FAILED = "every_client_failed"
+    BLOCKED = "blocked"
+    TOO_FEW_CLIENTS_LEFT = "too_few_clients_left"
 
     @property
     def failed(self) -> bool:
-        return self in (Ending.TOO_MANY_SKIPS, Ending.EVERY_CLIENT_FAILED)
+        return self not in (Ending.FINISHED, Ending.STOPPED_EARLY, Ending.BUDGET_SPENT)

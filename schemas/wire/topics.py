@@ -11,6 +11,7 @@ class Topic(StrEnum):
     ESCROW = "escrow"
     GROUP = "group"
     UPLOAD = "upload"
+    PROOF = "proof"
     SEAL = "seal"
     RECOVER = "recover"
     COMMIT = "commit"

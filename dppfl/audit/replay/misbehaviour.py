@@ -6,17 +6,10 @@ from dppfl.audit.audited_round import AuditedRound
 from dppfl.audit.verdict import RoundSet, Verdict
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import Upload
-from dppfl.schemas.wire.reasons import DropReason, Refusal
+from dppfl.schemas.wire.reasons import CHEATED, FOUND_BY_A_MEMBER, DropReason, Refusal
 
 # Reasons that a check found, as opposed to absence or the client's own report.
-_FOUND_BY_A_CHECK = frozenset(
-    {
-        DropReason.BAD_ENVELOPE,
-        DropReason.BAD_COMMITMENT,
-        DropReason.TOO_MANY_ANNOUNCEMENTS,
-        DropReason.BAD_UPLOAD,
-    }
-)
+_FOUND_BY_A_CHECK = FOUND_BY_A_MEMBER | CHEATED | {DropReason.BAD_UPLOAD}
 # Finding a forger costs a signature check for each party, and anyone can send forgeries.
 FORGERIES_TRACED_A_ROUND = 8
 

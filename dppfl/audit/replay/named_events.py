@@ -12,6 +12,7 @@ from dppfl.audit.replay.misbehaviour import MisbehaviourFinder
 from dppfl.audit.verdict import FailedAuditError, Finding, Tally
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.judging import EVIDENCE
 from dppfl.schemas.wire import decisions, events
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.primitives import VectorRef
@@ -19,6 +20,7 @@ from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
 from dppfl.schemas.wire.topics import Topic
 
 Key = bytes | tuple[type, VectorRef]
+UNKNOWN_SENDER = "(named by digest)"
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,16 @@ def named_by(step: Step, verifier: Verifier) -> Iterator[tuple[Key, NamedEvent]]
         case decisions.Open():
             signed += decision.member_keys
         case decisions.Group():
-            signed += decision.announcements + decision.receipts
-        case decisions.Regroup() | decisions.Seal():
+            signed += decision.announcements + decision.bystanders + decision.receipts
+        case decisions.Skip():
+            signed += decision.bystanders
+        case decisions.Fix() | decisions.Regroup() | decisions.Seal():
             signed += decision.uploads
+        case decisions.Challenge():
+            signed += decision.nonces
+        case decisions.Findings():
+            for digest in decision.evidence:
+                yield digest, NamedEvent(events.Proof, UNKNOWN_SENDER, height, by)
         case decisions.Halt():  # The committer's own decisions go straight to the ledger.
             signed = list(decision.mask_sums)
         case decisions.Commit():
@@ -69,7 +78,7 @@ def _key_of(event: Event[Any]) -> Key:
             return announcement
         case events.NewModel(vector) | events.NewMoments(vector):
             return type(event.payload), vector
-    return event.raw
+    return event.digest if isinstance(event.payload, EVIDENCE) else event.raw
 
 
 def describe(payload: events.Payload) -> str:
@@ -92,7 +101,11 @@ def describe(payload: events.Payload) -> str:
         case decisions.Amend():
             return f"{payload.rounds} rounds"
         case decisions.Revoke():
-            return payload.client
+            return ", ".join(payload.clients)
+        case events.Links():
+            return f"holder set {payload.holder_set}"
+        case decisions.Findings():
+            return "; ".join(f"{name}: {why.words}" for name, why in payload.dropped.items())
     return ""
 
 
@@ -107,6 +120,7 @@ class EventMatcher:
         finder: MisbehaviourFinder,
     ) -> None:
         self.wanted: dict[Key, NamedEvent] = {}
+        self.evidence: dict[bytes, Event[Any]] = {}  # What findings name, by digest.
         self._index, self._tally, self._verifier = index, tally, verifier
         self._misbehaviour = finder
         self._seen: set[bytes] = set()
@@ -125,6 +139,8 @@ class EventMatcher:
             self._seen.add(event.digest)
             if named := self.wanted.pop(_key_of(event), None):
                 self._tally.named += 1
+                if isinstance(event.payload, EVIDENCE):
+                    self.evidence[event.digest] = event
                 self._last_named[stored.topic] = stored.number
             else:
                 self._tally.unnamed += 1
@@ -142,7 +158,7 @@ class EventMatcher:
             event = self._verifier.parse(stored.raw)
             require(event.payload.topic is stored.topic, Refusal.WRONG_TOPIC)
             # Others may wrap a client's announcement in a `Ready` of their own.
-            if named := self.wanted.get(_key_of(event)):
+            if (named := self.wanted.get(_key_of(event))) and named.sender != UNKNOWN_SENDER:
                 fits = (named.kind, named.sender) == (type(event.payload), event.sender)
                 require(fits, Refusal.BAD_STATEMENT)
             self._verifier.authenticate(state, event, remember=False)

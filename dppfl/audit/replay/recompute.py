@@ -1,15 +1,17 @@
 """Recomputes a round's sums and model from its vectors, with the committer's own arithmetic."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from dppfl.audit.replay.ledger_walk import Step
 from dppfl.audit.verdict import FailedAuditError, Finding
-from dppfl.protocol.aggregation import aggregate
+from dppfl.protocol.aggregation import Aggregate, aggregate
 from dppfl.protocol.contract.closing_rules import verdicts
 from dppfl.protocol.contract.state import State
+from dppfl.protocol.judging import findings_hold
 from dppfl.protocol.model import Model
 from dppfl.protocol.secure_sum.field import Field
-from dppfl.protocol.secure_sum.sums import NonzeroCheckError, Pool
+from dppfl.protocol.secure_sum.sums import FailedSumError, Pool
 from dppfl.protocol.secure_sum.vectors import (
     Bytes,
     ForEach,
@@ -19,9 +21,15 @@ from dppfl.protocol.secure_sum.vectors import (
     read_whole,
     write_whole,
 )
-from dppfl.schemas.wire.decisions import Commit
+from dppfl.schemas.wire.decisions import Commit, Halt
+from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.primitives import VectorRef
-from dppfl.schemas.wire.reasons import Refusal
+from dppfl.schemas.wire.reasons import HaltReason, Refusal
+
+_FAILURES = {
+    HaltReason.NONZERO_CHECK: "the zero coordinates of Z − R are not zero",
+    HaltReason.SUM_TOO_LONG: "Z − R is longer than the clients' bounds allow",
+}
 
 
 def about_vector(ref: VectorRef, reason: str, detail: str) -> Finding:
@@ -61,19 +69,10 @@ class Recomputer:
 
     def check_commit(self, step: Step, state: State, pools: Sequence[Pool]) -> None:
         commit: Commit = step.decision.payload
-        summed = {ref for pool in pools for ref in pool.vectors}
         try:
-            result = aggregate(
-                state,
-                pools,
-                verdicts(state, commit.gate),
-                self._base(state),
-                _FieldVectors(self._vectors, state.encoding.field, summed),
-                owner=step.decision.sender,
-                each=self._each,
-            )
-        except NonzeroCheckError:
-            detail = "the zero coordinates of Z − R are not zero, so the round had to halt"
+            result = self._aggregate(step, state, pools, verdicts(state, commit.gate))
+        except FailedSumError as failure:
+            detail = f"{_FAILURES[failure.reason]}, so the seal had to fail"
             raise FailedAuditError(step.finding(Refusal.WRONG_SUM, detail)) from None
         if result.sums != commit.sums:
             detail = "its sum is not Z − R of the sealed uploads and the mask sums"
@@ -92,6 +91,38 @@ class Recomputer:
                 )
                 raise FailedAuditError(step.finding(Refusal.WRONG_MODEL, detail))
         self._last = commit.model, result.model
+
+    def check_failure(self, step: Step, state: State, pools: Sequence[Pool]) -> None:
+        """A committer that gave up sound seals could have the same model trained twice."""
+        halt: Halt = step.decision.payload
+        try:
+            self._aggregate(step, state, pools, [True] * len(pools))
+        except FailedSumError:
+            return
+        detail = f"it says that {_FAILURES[halt.reason]}, but the seal is sound"
+        raise FailedAuditError(step.finding(Refusal.WRONG_SUM, detail))
+
+    def check_findings(self, step: Step, evidence: Sequence[Event[Any]]) -> None:
+        state = step.before
+        assert state is not None
+        uploads = _FieldVectors(
+            self._vectors, state.encoding.field, {*state.proving.uploads.values()}
+        )
+        if not findings_hold(state, step.decision.payload, evidence, uploads, self._each):
+            detail = "its findings do not follow from the proofs and links that it names"
+            raise FailedAuditError(step.finding(Refusal.WRONG_FINDING, detail))
+
+    def _aggregate(
+        self, step: Step, state: State, pools: Sequence[Pool], accepted: Sequence[bool]
+    ) -> Aggregate:
+        summed = {ref for pool in pools for ref in pool.vectors}
+        vectors, owner = (
+            _FieldVectors(self._vectors, state.encoding.field, summed),
+            step.decision.sender,
+        )
+        return aggregate(
+            state, pools, accepted, self._base(state), vectors, owner=owner, each=self._each
+        )
 
     def _base(self, state: State) -> Model:
         ref, last, self._last = state.standing.model, self._last, None

@@ -6,7 +6,7 @@ other topics may come in any order, and one round is in memory at a time.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -24,7 +24,7 @@ from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import Round, State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.secure_sum.vectors import ForEach, VectorError, VectorSource, in_order
-from dppfl.schemas.wire.decisions import Commit, Order
+from dppfl.schemas.wire.decisions import Commit, Findings, Halt, Order
 from dppfl.schemas.wire.envelope import parse
 from dppfl.schemas.wire.phases import STAGES
 from dppfl.schemas.wire.primitives import VectorRef
@@ -117,6 +117,7 @@ class Replay:
         self._matcher = self._new_matcher()
         self._vectors_named: dict[VectorRef, int] = {}  # With the height that names each.
         self._unconfirmed: list[Finding] = []
+        self._findings: list[Step] = []
 
     def _take(self, step: Step) -> None:
         before, state, decision = step.before, step.chain.state, step.decision
@@ -139,8 +140,11 @@ class Replay:
             self._vectors_named[state.standing.model] = height
         elif before.standing.ending:  # The time for which a run lay finished is no phase.
             audited.began_ms = step.entry.sent_ms
-        for upload in state.round.uploads.values():
+        fixed = state.round.proving.uploads if state.round.proving else {}
+        for upload in (*state.round.uploads.values(), *fixed.values()):
             self._vectors_named.setdefault(upload, height)
+        if isinstance(decision.payload, Findings):
+            self._findings.append(step)
 
         if before and before.round.number == state.round.number:
             audited.round = state.round
@@ -155,6 +159,8 @@ class Replay:
     def _check_commit(self, step: Step, state: State) -> set[VectorRef]:
         """Recompute the round if it committed. Returns the vectors that this has read."""
         commit, number = step.decision.payload, state.round.number
+        if isinstance(commit, Halt):
+            self._check_failed_seal(step, state)
         if not isinstance(commit, Commit):
             return set()
         self._audited.gate, self._audited.pools = commit.gate, state.pools
@@ -189,6 +195,32 @@ class Replay:
             self._lack(step.entry.payload.height, Finding("pruned", detail, number))
         return set()
 
+    def _check_failed_seal(self, step: Step, state: State) -> None:
+        mask_sums = closing_rules.mask_sums_in(
+            state, self._verifier, step.decision.payload.mask_sums
+        )
+        pools = closing_rules.pools_of(state, mask_sums)
+        summed = [ref for pool in pools for ref in pool.vectors]
+        for ref in summed:
+            self._vectors_named.setdefault(ref, step.entry.payload.height)
+        if self._recomputer and self._has_all([*summed, *state.standing.carried]):
+            self._recomputer.check_failure(step, state, pools)
+        else:
+            self.verdict.unchecked.append(f"That the seal of round {state.round.number} failed.")
+
+    def _check_findings(self, step: Step) -> None:
+        """A lack of evidence or vectors is reported by itself."""
+        assert step.before is not None
+        digests, found = step.decision.payload.evidence, self._matcher.evidence
+        has_uploads = self._has_all(step.before.proving.uploads.values())
+        if self._recomputer and has_uploads and all(digest in found for digest in digests):
+            self._recomputer.check_findings(step, [found[digest] for digest in digests])
+        else:
+            self.verdict.unchecked_proofs.add(self._audited.number)
+
+    def _has_all(self, refs: Iterable[VectorRef]) -> bool:
+        return self.vectors is not None and all(map(self.vectors.has, refs))
+
     def _close_round(self, summed: set[VectorRef]) -> None:
         audited, verdict = self._audited, self.verdict
         self._matcher.read(self._index.of_round(audited.number), audited.state, audited)
@@ -199,6 +231,8 @@ class Replay:
         for height, gap in self._matcher.gaps(audited.number):
             self._lack(height, gap)
             audited.missing_events += 1
+        for step in self._findings:
+            self._check_findings(step)
         audited.timeline.sort(key=lambda timed: timed.sent_ms)
         audited.vectors = list(self._vectors_named)
         if self.vectors and self._recomputer:
@@ -228,7 +262,7 @@ class Replay:
             kinds[kind].add(audited.number)
         verdict.unconfirmed_sums += self._unconfirmed
         self._misbehaviour.examine_round(audited)
-        if audited.round.halt is HaltReason.NONZERO_CHECK:
+        if audited.round.halt not in (None, HaltReason.HOLDERS_DISAGREE):
             verdict.unchecked.append(f"Round {audited.number} halted on the committer's word.")
 
     def _lack_vector(self, ref: VectorRef, height: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from dppfl.protocol.contract import closing_rules, operator_rules, round_rules
+from dppfl.protocol.contract import closing_rules, operator_rules, proof_rules, round_rules
 from dppfl.protocol.contract.state import State, Writes
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.secure_sum.sums import Pool
@@ -22,6 +22,10 @@ from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
 _RULES: dict[type, Callable[[State, Event[Any], Verifier], Writes]] = {
     decisions.Open: round_rules.open_round,
     decisions.Group: round_rules.group,
+    decisions.Fix: proof_rules.fix,
+    decisions.Challenge: proof_rules.challenge,
+    decisions.Judge: proof_rules.judge,
+    decisions.Trace: proof_rules.trace,
     decisions.Regroup: round_rules.regroup,
     decisions.Seal: round_rules.seal,
     decisions.Skip: closing_rules.skip,
@@ -31,6 +35,7 @@ _RULES: dict[type, Callable[[State, Event[Any], Verifier], Writes]] = {
     decisions.Amend: operator_rules.amend,
     decisions.Retime: operator_rules.retime,
     decisions.Stop: operator_rules.stop,
+    decisions.Safeguard: operator_rules.safeguard,
     decisions.Enrol: operator_rules.enrol,
     decisions.Revoke: operator_rules.revoke,
 }

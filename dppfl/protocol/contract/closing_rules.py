@@ -1,25 +1,26 @@
 """The contract's rules for the ways in which a round ends: commit, skip, halt and abandonment."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 from msgspec.structs import replace
 
 from dppfl.protocol.cohort_gate import accepted_pools
-from dppfl.protocol.contract import statements
-from dppfl.protocol.contract.round_rules import expect
+from dppfl.protocol.contract import admission, statements
+from dppfl.protocol.contract.round_rules import expect, with_dropped, with_spending
 from dppfl.protocol.contract.state import Round, RoundRecord, Standing, State, Writes
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.reputation import updated_reputations
 from dppfl.protocol.secure_sum.sums import Pool
 from dppfl.schemas.wire.decisions import Abandon, Commit, Gate, Halt, Skip
 from dppfl.schemas.wire.envelope import Event
-from dppfl.schemas.wire.events import MaskSum
-from dppfl.schemas.wire.phases import Stage
+from dppfl.schemas.wire.events import Announcement, MaskSum
+from dppfl.schemas.wire.phases import PROOF_STAGES, Stage
 from dppfl.schemas.wire.reasons import (
     BREAKS_GROUP,
+    CHEATED,
     DropReason,
     Ending,
     HaltReason,
@@ -31,6 +32,7 @@ from dppfl.schemas.wire.reasons import (
 STRIKES_TO_BENCH = 3
 BENCH_ROUNDS = 3
 FAILED_ROUNDS_TO_STOP = 3
+BLOCKED_ROUNDS_TO_STOP = 3
 
 Piece = tuple[int, int]  # A pool and a holder set: one mask sum.
 
@@ -96,9 +98,7 @@ def commit(state: State, event: Event[Commit], verifier: Verifier) -> Writes:
     require(decision.seal == state.round.seal, Refusal.WRONG_STEP, "another seal")
     mask_sums = mask_sums_in(state, verifier, decision.mask_sums)
     given = by_piece(mask_sums)
-    require(given.keys() == set(pieces_of(state)), Refusal.BAD_STATEMENT, "a mask sum is missing")
-    for said in given.values():
-        require(said[0].payload.published and agree(said), Refusal.WRONG_SUM, "holders disagree")
+    _require_every_piece(state, given)
     _check_results(state, event)
     require(decision.reputations == new_reputations(state), Refusal.WRONG_REPUTATION)
 
@@ -124,6 +124,12 @@ def commit(state: State, event: Event[Commit], verifier: Verifier) -> Writes:
     )
 
 
+def _require_every_piece(state: State, given: Mapping[Piece, Sequence[Event[MaskSum]]]) -> None:
+    require(given.keys() == set(pieces_of(state)), Refusal.BAD_STATEMENT, "a mask sum is missing")
+    for said in given.values():
+        require(said[0].payload.published and agree(said), Refusal.WRONG_SUM, "holders disagree")
+
+
 def _check_results(state: State, event: Event[Commit]) -> None:
     decision, pools = event.payload, len(state.pools)
     require(len(decision.sums) == pools, Refusal.WRONG_SUM, "one sum is needed for each pool")
@@ -135,7 +141,7 @@ def _check_results(state: State, event: Event[Commit]) -> None:
         statements.check_vector(event, decision.moments, state.moments_bytes)
     gate = decision.gate
     gated = {len(gate.alone), len(gate.joined), len(gate.sizes)} if gate else None
-    expected = {pools} if state.roster.cohorts else None
+    expected = {pools} if state.rules.cohort_size else None
     require(gated == expected, Refusal.BAD_STATEMENT, "one verdict is needed for each cohort")
 
 
@@ -150,6 +156,8 @@ def _after_commit(state: State, decision: Commit) -> Standing:
         ending = Ending.FINISHED
     elif state.rules.patience and since_best >= state.rules.patience:
         ending = Ending.STOPPED_EARLY
+    # The gate only rejects a cohort whose sum fails. Proofs find the client.
+    has_failed_sum = decision.gate is not None and None in decision.gate.alone
     return replace(
         old,
         model=decision.model,
@@ -158,6 +166,8 @@ def _after_commit(state: State, decision: Commit) -> Standing:
         ending=ending,
         skips_in_a_row=0,
         failures_in_a_row=0,
+        blockers={},
+        proofs_on=old.proofs_on or (has_failed_sum and state.rules.may_prove),
         best_model=decision.model if improved and old.best_model else old.best_model,
         best_score=best,
         rounds_since_best=since_best,
@@ -166,32 +176,55 @@ def _after_commit(state: State, decision: Commit) -> Standing:
 
 
 def skip(state: State, event: Event[Skip], verifier: Verifier) -> Writes:
-    expect(state, event, [Stage.READY, Stage.UPLOAD], state.round.wave)
-    decision, old = event.payload, state.standing
+    decision = event.payload
+    is_a_wait = decision.reason is SkipReason.FOR_NEWCOMERS
+    stages = [Stage.OPENING] if is_a_wait else [Stage.READY, Stage.UPLOAD, *PROOF_STAGES]
+    expect(state, event, stages, state.round.wave)
     known = decision.dropped.keys() <= state.roster.parties.keys()
     require(known, Refusal.BAD_STATEMENT, "an unknown client is dropped")
+    dropped = with_dropped(state, decision.dropped)
+    announced = verifier.one_each(state, decision.bystanders, Announcement)
+    standing = with_spending(state, {name: said.payload for name, said in announced.items()}, ())
+    if is_a_wait:
+        require(state.partition.not_started, Refusal.WRONG_STEP, "there are no newcomers")
+    else:
+        standing = _after_skip(state, standing, decision.reason, dropped)
+    return _close(state, standing, dropped, outcome="skipped", skip_reason=decision.reason)
+
+
+def _after_skip(
+    state: State, old: Standing, reason: SkipReason, dropped: Mapping[str, DropReason]
+) -> Standing:
     skips = old.skips_in_a_row + 1
-    failed = decision.reason is SkipReason.EVERY_CLIENT_FAILED
-    failures = old.failures_in_a_row + 1 if failed else 0
+    failures = old.failures_in_a_row + 1 if reason is SkipReason.EVERY_CLIENT_FAILED else 0
+    blocking = admission.blockers(state, dropped) if reason is SkipReason.TOO_FEW_CLIENTS else ()
+    blockers = {name: old.blockers.get(name, 0) + 1 for name in blocking} or old.blockers
     ending = None
-    if decision.reason is SkipReason.BUDGET_SPENT:
+    if reason is SkipReason.BUDGET_SPENT:
         ending = Ending.BUDGET_SPENT
     elif failures >= FAILED_ROUNDS_TO_STOP:
         ending = Ending.EVERY_CLIENT_FAILED
+    elif max(blockers.values(), default=0) >= BLOCKED_ROUNDS_TO_STOP:
+        ending = Ending.BLOCKED
     elif skips >= state.rules.max_skips:
         ending = Ending.TOO_MANY_SKIPS
-    standing = replace(old, skips_in_a_row=skips, failures_in_a_row=failures, ending=ending)
-    dropped = state.round.dropped | decision.dropped
-    return _close(state, standing, dropped, outcome="skipped", skip_reason=decision.reason)
+    return replace(
+        old, skips_in_a_row=skips, failures_in_a_row=failures, blockers=blockers, ending=ending
+    )
 
 
 def halt(state: State, event: Event[Halt], verifier: Verifier) -> Writes:
     expect(state, event, [Stage.SEALED], state.round.wave)
+    reason = event.payload.reason
     given = by_piece(mask_sums_in(state, verifier, event.payload.mask_sums))
-    if event.payload.reason is HaltReason.HOLDERS_DISAGREE:
+    if reason is HaltReason.HOLDERS_DISAGREE:
         shown = not all(agree(said) for said in given.values())
         require(shown, Refusal.BAD_STATEMENT, "the holders agree")
-    return {"round": replace(state.round, stage=Stage.HALTED, halt=event.payload.reason)}
+    elif state.rules.may_prove and not state.round.proves:
+        _require_every_piece(state, given)  # So that the audit can see the seal fail.
+        standing = replace(state.standing, proofs_on=True)
+        return _close(state, standing, state.round.dropped, outcome="abandoned", failure=reason)
+    return {"round": replace(state.round, stage=Stage.HALTED, halt=reason)}
 
 
 def abandon(state: State, event: Event[Abandon], verifier: Verifier) -> Writes:
@@ -203,28 +236,33 @@ def _close(
     state: State, standing: Standing, dropped: dict[str, DropReason], **outcome: Any
 ) -> Writes:
     closing = state.round
-    breakers = [name for name in closing.entrants if dropped.get(name) in BREAKS_GROUP]
     record = RoundRecord(
         number=closing.number,
         dropped=dropped,
         waves=closing.waves,
         capped=closing.capped,
         model=standing.model.digest,
+        fit=closing.fit,
+        proved=closing.proves,
+        waits=admission.waits(state, dropped),
         **outcome,
     )
     return {
-        "standing": _with_strikes(standing, closing, breakers),
+        "standing": admission.ended_if_too_few(state, _with_strikes(standing, closing, dropped)),
         "round": Round(number=closing.number + 1),
         "record": record,
     }
 
 
-def _with_strikes(standing: Standing, closing: Round, breakers: Collection[str]) -> Standing:
-    """Breaking a group is a strike, and being in a complete one wipes the slate."""
+def _with_strikes(
+    standing: Standing, closing: Round, dropped: Mapping[str, DropReason]
+) -> Standing:
+    """Breaking a group is a strike, cheating is a bench, and a sound upload wipes the slate."""
     strikes = {name: n for name, n in standing.strikes.items() if name not in closing.uploads}
     benched = {name: n for name, n in standing.benched_through.items() if n > closing.number}
-    for name in breakers:
-        strikes[name] = strikes.get(name, 0) + 1
-        if strikes[name] >= STRIKES_TO_BENCH:
-            benched[name] = closing.number + BENCH_ROUNDS
+    for name in closing.entrants:
+        if (reason := dropped.get(name)) in BREAKS_GROUP:
+            strikes[name] = strikes.get(name, 0) + (STRIKES_TO_BENCH if reason in CHEATED else 1)
+            if strikes[name] >= STRIKES_TO_BENCH:
+                benched[name] = closing.number + BENCH_ROUNDS
     return replace(standing, strikes=strikes, benched_through=benched)

@@ -1,17 +1,27 @@
 """The contract's rules for the genesis and for the operator's later orders."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from dppfl.protocol.contract import certificates
-from dppfl.protocol.contract.state import Charter, Party, Roster, Round, Standing, State, Writes
+from dppfl.protocol.cohorts import ExposureError, Partition
+from dppfl.protocol.contract import admission, certificates
+from dppfl.protocol.contract.state import (
+    Charter,
+    Party,
+    Roster,
+    Round,
+    Standing,
+    State,
+    Writes,
+    written,
+)
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.model import Layout
 from dppfl.protocol.model.encoding import FEWEST_FRACTIONAL_BITS, encoding_for
 from dppfl.schemas import formats, limits
-from dppfl.schemas.wire.decisions import Amend, Enrol, Genesis, Retime, Revoke, Stop
+from dppfl.schemas.wire.decisions import Amend, Enrol, Genesis, Retime, Revoke, Safeguard, Stop
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import OPERATOR, Role
@@ -27,7 +37,12 @@ def rules_problem(rules: Rules, clients: int) -> str | None:
         return f"min_clients ({rules.quorum(clients)}) exceeds clients ({clients})"
     if rules.cohort_size and rules.cohort_size > clients:
         return f"cohort_size ({rules.cohort_size}) exceeds clients ({clients})"
-    if encoding_for(rules, clients).fractional_bits < FEWEST_FRACTIONAL_BITS:
+    if (rules.crowd or 1) > (most := rules.cohort_size or clients):
+        limit = "cohort_size" if rules.cohort_size else "clients"
+        return f"crowd ({rules.crowd}) exceeds {limit} ({most})"
+    if rules.clip_ratio and rules.proofs == "never":
+        return 'clip_ratio needs proofs, or nothing makes a client obey it: remove proofs = "never"'
+    if min(encoding_for(rules, clients).scales) < FEWEST_FRACTIONAL_BITS:
         return (
             f"range ({rules.range:g}) leaves under {FEWEST_FRACTIONAL_BITS} fractional bits"
             f" in the {rules.field} field with {clients} clients"
@@ -63,7 +78,13 @@ def genesis(event: Event[Genesis]) -> Writes:
         metadata=decision.metadata,
         terms=decision.terms,
     )
-    standing = Standing(rounds=decision.rounds, deadlines=decision.deadlines, model=decision.model)
+    standing = Standing(
+        rounds=decision.rounds,
+        deadlines=decision.deadlines,
+        model=decision.model,
+        outlier_ratio=decision.rules.outlier_ratio,
+        proofs_on=decision.rules.proofs == "always",
+    )
     if decision.terms.keeps_best:
         standing = replace(standing, best_model=decision.model)
     return {
@@ -101,11 +122,12 @@ def _require_workable(rules: Rules, clients: int) -> None:
 
 def _check_cohorts(rules: Rules, cohorts: Sequence[Sequence[str]], clients: list[str]) -> None:
     placed = sorted(name for cohort in cohorts for name in cohort)
+    least = max(rules.crowd or 1, SMALLEST_COHORT if rules.cohort_size else 1)
     require(
-        placed == (sorted(clients) if rules.cohort_size else [])
-        and all(len(cohort) >= SMALLEST_COHORT for cohort in cohorts),
+        placed == (sorted(clients) if rules.cohort_size or rules.keeps_crowds else [])
+        and all(len(cohort) >= least for cohort in cohorts),
         Refusal.BAD_RULES,
-        f"cohorts must split the clients into sets of at least {SMALLEST_COHORT}",
+        f"cohorts must split the clients into sets of at least {least}",
     )
 
 
@@ -134,9 +156,26 @@ def amend(state: State, event: Event[Amend], verifier: Verifier) -> Writes:
         ending=Ending.FINISHED if order.rounds == old.committed else None,
         skips_in_a_row=0,
         failures_in_a_row=0,
+        blockers={},
         rounds_since_best=0,
     )
-    return {"standing": standing}
+    return {"standing": _ended_if_too_few(state, standing)}
+
+
+def _ended_if_too_few(state: State, standing: Standing) -> Standing:
+    """A round that is under way ends first, and then its closing asks the same."""
+    is_between_rounds = state.round.stage is Stage.OPENING
+    return admission.ended_if_too_few(state, standing) if is_between_rounds else standing
+
+
+def safeguard(state: State, event: Event[Safeguard], verifier: Verifier) -> Writes:
+    order, old = event.payload, state.standing
+    can_compare = state.rules.announces_lengths or not order.outlier_ratio
+    require(can_compare, Refusal.BAD_RULES, "this federation's clients announce no lengths")
+    can_prove = state.rules.may_prove or not order.proofs
+    require(can_prove, Refusal.BAD_RULES, "this federation was founded without proofs")
+    ratio, proofs_on = order.outlier_ratio or old.outlier_ratio, order.proofs or old.proofs_on
+    return {"standing": replace(old, outlier_ratio=ratio, proofs_on=proofs_on, blockers={})}
 
 
 def retime(state: State, event: Event[Retime], verifier: Verifier) -> Writes:
@@ -162,15 +201,43 @@ def enrol(state: State, event: Event[Enrol], verifier: Verifier) -> Writes:
     require(only_clients, Refusal.WRONG_ROLE, "only clients can be enrolled during a run")
     active = sum(party.role is Role.CLIENT and not party.revoked for party in parties.values())
     _require_workable(state.rules, active)
-    cohorts = (tuple(newcomers),) if state.rules.cohort_size else ()
-    _check_cohorts(state.rules, cohorts, newcomers)
-    return {"roster": Roster(parties, old.cohorts + cohorts)}
+    roster = replace(old, parties=parties)
+    if _cohorts_split(state.rules):
+        alone = event.payload.alone
+        roster = _repartitioned(
+            roster, lambda: state.partition.with_newcomers(tuple(newcomers), alone=alone)
+        )
+    elif state.rules.cohort_size:
+        _check_cohorts(state.rules, [newcomers], newcomers)
+        roster = replace(roster, cohorts=(*old.cohorts, tuple(newcomers)))
+    return {"roster": roster}
 
 
 def revoke(state: State, event: Event[Revoke], verifier: Verifier) -> Writes:
-    name = event.payload.client
-    party = state.roster.parties.get(name)
-    if party is None or party.role is not Role.CLIENT or party.revoked:
-        raise RefusedError(Refusal.UNKNOWN_SENDER, f"{name} is not an enrolled client")
-    parties = state.roster.parties | {name: replace(party, revoked=True)}
-    return {"roster": replace(state.roster, parties=parties)}
+    order, parties = event.payload, dict(state.roster.parties)
+    for name in order.clients:
+        party = parties.get(name)
+        if party is None or party.role is not Role.CLIENT or party.revoked:
+            raise RefusedError(Refusal.UNKNOWN_SENDER, f"{name} is not an enrolled client")
+        parties[name] = replace(party, revoked=True)
+    roster = replace(state.roster, parties=parties)
+    if _cohorts_split(state.rules):
+        leavers, sealed = set(order.clients), roster.counts
+        roster = _repartitioned(
+            roster, lambda: state.partition.without(leavers, sealed, alone=order.alone)
+        )
+    after = written(state, {"roster": roster})
+    return {"roster": roster, "standing": _ended_if_too_few(after, state.standing)}
+
+
+def _cohorts_split(rules: Rules) -> bool:
+    """The gate's cohorts never change: one that loses a client is not sealed again."""
+    return rules.keeps_crowds and not rules.cohort_size
+
+
+def _repartitioned(roster: Roster, change: Callable[[], Partition]) -> Roster:
+    try:
+        partition = change()
+    except ExposureError as error:
+        raise RefusedError(Refusal.WOULD_EXPOSE, str(error)) from None
+    return replace(roster, cohorts=partition.cohorts, exposed=tuple(sorted(partition.exposed)))

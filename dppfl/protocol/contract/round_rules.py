@@ -1,30 +1,21 @@
 """The contract's rules from a round's opening to its seal: the coordinator's decisions."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from dppfl.protocol.contract import statements
-from dppfl.protocol.contract.state import (
-    UNPROTECTED,
-    Entrant,
-    Names,
-    Round,
-    Standing,
-    State,
-    Writes,
-)
+from dppfl.protocol.cohorts import flattened
+from dppfl.protocol.contract import admission, statements
+from dppfl.protocol.contract.entrants import with_entrants
+from dppfl.protocol.contract.state import UNPROTECTED, Names, Roster, Round, Standing, State, Writes
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.grouping import form_groups
-from dppfl.protocol.weighting import weights_by_samples
-from dppfl.schemas.wire.decisions import Group, Open, Regroup, Seal
+from dppfl.schemas.wire.decisions import Dropped, Group, Open, Regroup, Seal
 from dppfl.schemas.wire.envelope import LAST_WAVE, Event
 from dppfl.schemas.wire.events import Announcement, MemberKey, Payload, Receipts, Upload
 from dppfl.schemas.wire.phases import Stage
-from dppfl.schemas.wire.reasons import DropReason, Refusal, require
-
-P = TypeVar("P", bound=Payload)
+from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.reasons import CHEATED, RULED_OUT, DropReason, Refusal, require
 
 
 def expect(state: State, event: Event[Payload], stages: Collection[Stage], wave: int) -> None:
@@ -39,39 +30,22 @@ def expect(state: State, event: Event[Payload], stages: Collection[Stage], wave:
     )
 
 
-def eligible(state: State, ready: Collection[str]) -> tuple[list[str], dict[str, DropReason]]:
-    """Which of the ready clients are grouped, and why the others are not."""
-    benched = state.standing.benched_through
-    rested = {name for name in ready if benched.get(name, 0) < state.round.number}
-    chosen = _whole_cohorts(state, rested)
-    if len(chosen) < state.quorum:
-        rested = set(ready)
-        chosen = _whole_cohorts(state, rested)
-    left_out = {
-        name: DropReason.COHORT_INCOMPLETE if name in rested else DropReason.BENCHED
-        for name in ready
-        if name not in chosen
-    }
-    return sorted(chosen), left_out
-
-
-def _whole_cohorts(state: State, clients: set[str]) -> set[str]:
-    if not state.roster.cohorts:
-        return clients
-    return {
-        name for cohort in state.roster.cohorts if clients.issuperset(cohort) for name in cohort
-    }
+def with_dropped(state: State, dropped: Dropped) -> Dropped:
+    """The round's dropped clients. Only evidence names a cheat, and no later word clears it."""
+    require(CHEATED.isdisjoint(dropped.values()), Refusal.WRONG_FINDING, "a cheat without evidence")
+    return state.round.dropped | dropped | state.round.dropped
 
 
 def groups_for(state: State, willingness: Mapping[str, Mapping[str, int]]) -> tuple[Names, ...]:
-    """The groups of the clients that `willingness` has rows for."""
-    cohorts = [cohort for cohort in state.roster.cohorts if cohort[0] in willingness]
+    """The groups of the clients that `willingness` has rows for. Each lies within one cohort."""
+    cohorts = state.roster.cohorts or [tuple(willingness)]
     return tuple(
         group
-        for cohort in cohorts or [tuple(willingness)]
+        for cohort in cohorts
+        if (present := [name for name in cohort if name in willingness])
         for group in form_groups(
-            {name: state.reputation(name) for name in cohort},
-            {name: willingness[name] for name in cohort},
+            {name: state.reputation(name) for name in present},
+            {name: willingness[name] for name in present},
             state.rules.third_member_score,
         )
     )
@@ -85,78 +59,86 @@ def regrouped(state: State, orphans: Iterable[str]) -> tuple[Names, ...]:
     return groups_for(state, {name: state.round.entrants[name].willingness for name in orphans})
 
 
-def split_wave(state: State, dropped: Collection[str]) -> tuple[tuple[Names, ...], list[str]]:
-    """The wave's complete groups, and the live members of its broken ones."""
-    intact = _whole_cohorts(state, state.group_of.keys() - set(dropped))
-    complete = tuple(group for group in state.round.waves[-1] if intact.issuperset(group))
-    safe = {name for group in complete for name in group}
-    return complete, [name for name in state.group_of if name not in safe and name not in dropped]
+def whole_groups(state: State, dropped: Collection[str]) -> tuple[Names, ...]:
+    gone = {*dropped, *state.round.dropped}
+    return tuple(group for group in state.round.waves[-1] if gone.isdisjoint(group))
+
+
+def split_wave(state: State, dropped: Collection[str]) -> tuple[tuple[Names, ...], Dropped]:
+    """The wave's groups that may be sealed, and its other live clients, with why they may not."""
+    whole = whole_groups(state, dropped)
+    sizes = {name: entrant.sizes for name, entrant in state.round.entrants.items()}
+    complete, lone = admission.sealable(state, whole, sizes)
+    broken = DropReason.COHORT_INCOMPLETE if state.rules.cohort_size else DropReason.ORPHANED
+    reasons = (
+        dict.fromkeys(state.group_of, broken)
+        | dict.fromkeys(flattened(whole), DropReason.COHORT_INCOMPLETE)
+        | dict.fromkeys(lone, DropReason.LONE_CHANGE)
+    )
+    settled = {*flattened(complete), *dropped, *state.round.dropped}
+    return tuple(complete), {name: why for name, why in reasons.items() if name not in settled}
 
 
 def open_round(state: State, event: Event[Open], verifier: Verifier) -> Writes:
     expect(state, event, [Stage.OPENING], 0)
     require(event.payload.model == state.model_digest, Refusal.WRONG_MODEL)
-    keys = _one_each(state, verifier, event.payload.member_keys, MemberKey)
+    keys = verifier.one_each(state, event.payload.member_keys, MemberKey)
     for key in keys.values():
-        statements.check_member_key(key)
+        statements.check_member_key(state, key)
     require(len(keys) >= state.rules.threshold, Refusal.TOO_FEW_MEMBERS)
     opened = replace(
         state.round,
         stage=Stage.READY,
         enrolled=len(state.clients),
         member_keys={member: key.payload.round_key for member, key in keys.items()},
+        nonce_hashes={m: hashes for m, key in keys.items() if (hashes := key.payload.nonce_hashes)},
     )
     return {"round": opened}
 
 
 def group(state: State, event: Event[Group], verifier: Verifier) -> Writes:
     expect(state, event, [Stage.READY], 0)
-    decision = event.payload
-    announced = _one_each(state, verifier, decision.announcements, Announcement)
-    for announcement in announced.values():
+    decision, dropped = event.payload, with_dropped(state, event.payload.dropped)
+    everyone = verifier.one_each(state, decision.announcements + decision.bystanders, Announcement)
+    for announcement in everyone.values():
         statements.check_announcement(state, announcement)
+    announced = dict(list(everyone.items())[: len(decision.announcements)])
     require(len(announced) >= state.quorum, Refusal.TOO_FEW_CLIENTS)
     _check_escrow(state, verifier, decision, {said.digest for said in announced.values()})
-    require(not eligible(state, announced)[1], Refusal.WRONG_GROUPING, "a client is not eligible")
-    said = {name: announcement.payload for name, announcement in announced.items()}
-    groups = groups_for(state, {name: said[name].willingness for name in said})
-    require(decision.groups == groups, Refusal.WRONG_GROUPING)
-    absent = [name for name in state.clients if name not in announced]
-    require(decision.dropped.keys() == set(absent), Refusal.BAD_STATEMENT, "wrong clients dropped")
+    absent = {name for name in state.clients if name not in announced}
+    require(dropped.keys() == absent, Refusal.BAD_STATEMENT, "wrong clients dropped")
 
-    weights = dict.fromkeys(said, 1.0)
-    capped: Names = ()
-    if state.rules.weighting == "samples":
-        samples = {name: said[name].samples for name in said}
-        weights, capped = weights_by_samples(samples, state.roster.cohorts)
-    entrants = {
-        name: Entrant(
-            announced[name].digest, a.commitment, a.round_key, a.accuracy, a.willingness, weight
-        )
-        for (name, a), weight in zip(said.items(), weights.values(), strict=True)
-    }
+    said = {name: announcement.payload for name, announcement in everyone.items()}
+    ruled_out = {name: dropped[name] for name in said if dropped.get(name) in RULED_OUT}
+    ready = {name: said[name].sizes for name in (*announced, *ruled_out)}
+    lawful = admission.eligible(state, ready)[1] == ruled_out
+    require(lawful, Refusal.WRONG_GROUPING, "the clients are not those that are eligible")
+    groups = groups_for(state, {name: said[name].willingness for name in announced})
+    require(decision.groups == groups, Refusal.WRONG_GROUPING)
     grouped = replace(
-        state.round,
+        with_entrants(state, announced, admission.ratios_of(state, ready)),
         stage=Stage.UPLOAD,
         members=decision.members,
-        entrants=entrants,
-        capped=capped,
         waves=(groups,),
-        dropped=decision.dropped,
+        dropped=dropped,
+        proves=state.standing.proofs_on,
     )
-    standing = _with_spending(state, said)
+    standing = with_spending(state, said, announced)
     return {"round": grouped} | ({} if standing == state.standing else {"standing": standing})
 
 
-def _with_spending(state: State, said: Mapping[str, Announcement]) -> Standing:
-    """Recorded before any upload, so the ledger knows the cost of each update that has left."""
+def with_spending(
+    state: State, said: Mapping[str, Announcement], grouped: Collection[str]
+) -> Standing:
+    """Recorded before any upload, and for bystanders too: announced lengths tell of an update."""
     old = state.standing
     spent = {name: a.privacy_spent for name, a in said.items() if a.privacy_spent}
     standing = replace(old, privacy_spent=old.privacy_spent | spent)
-    if not state.charter.terms.records_accounts:
+    if not (state.charter.terms.records_accounts and said):
         return standing
     orders = {name: a.privacy_order for name, a in said.items() if a.privacy_order}
-    unprotected = dict.fromkeys((name for name in said if name not in spent), UNPROTECTED)
+    shown = said if state.rules.announces_lengths else grouped
+    unprotected = dict.fromkeys((name for name in shown if name not in spent), UNPROTECTED)
     return replace(standing, privacy_orders=(old.privacy_orders or {}) | orders | unprotected)
 
 
@@ -174,47 +156,76 @@ def _check_escrow(state: State, verifier: Verifier, decision: Group, digests: se
 
 
 def regroup(state: State, event: Event[Regroup], verifier: Verifier) -> Writes:
-    expect(state, event, [Stage.UPLOAD], state.round.wave + 1)
+    expect(state, event, [_last_stage_of_a_wave(state)], state.round.wave + 1)
     closed, orphans = _close_wave(state, verifier, event.payload)
     lawful = may_regroup(state, orphans) and event.payload.groups == regrouped(state, orphans)
     require(lawful, Refusal.WRONG_GROUPING)
-    return {"round": replace(closed, wave=event.wave, waves=(*closed.waves, event.payload.groups))}
+    waves = (*closed.waves, event.payload.groups)
+    return {"round": replace(closed, stage=Stage.UPLOAD, wave=event.wave, waves=waves)}
 
 
 def seal(state: State, event: Event[Seal], verifier: Verifier) -> Writes:
-    expect(state, event, [Stage.UPLOAD], state.round.wave)
-    closed, orphans = _close_wave(state, verifier, event.payload)
+    expect(state, event, [_last_stage_of_a_wave(state)], state.round.wave)
+    closed, left_out = _close_wave(state, verifier, event.payload)
     require(event.payload.groups == closed.complete, Refusal.WRONG_GROUPING)
     require(len(closed.uploads) >= state.quorum, Refusal.TOO_FEW_CLIENTS)
-    reason = DropReason.COHORT_INCOMPLETE if state.roster.cohorts else DropReason.ORPHANED
-    dropped = closed.dropped | dict.fromkeys(orphans, reason)
-    return {"round": replace(closed, stage=Stage.SEALED, seal=event.digest, dropped=dropped)}
+    sealed = replace(
+        closed, stage=Stage.SEALED, seal=event.digest, dropped=closed.dropped | left_out
+    )
+    roster = _after_seal(state, sealed) if state.rules.keeps_crowds else state.roster
+    return {"round": sealed} | ({} if roster == state.roster else {"roster": roster})
+
+
+def _after_seal(state: State, sealed: Round) -> Roster:
+    """At the seal and not at the commit, since an abandoned seal's sum can be read as well."""
+    old = state.roster
+    first_sealed = [name for name in sealed.uploads if name not in old.counts]
+    return replace(
+        old,
+        cohorts=state.partition.split_by(sealed.uploads).cohorts,
+        counts=old.counts | {name: sealed.entrants[name].count for name in first_sealed},
+        capped=(*old.capped, *(name for name in sealed.capped if name in first_sealed)),
+    )
+
+
+def _last_stage_of_a_wave(state: State) -> Stage:
+    return Stage.JUDGED if state.round.proves else Stage.UPLOAD
 
 
 def _close_wave(
     state: State, verifier: Verifier, decision: Regroup | Seal
-) -> tuple[Round, list[str]]:
-    in_wave = decision.dropped.keys() <= state.group_of.keys()
-    require(in_wave, Refusal.BAD_STATEMENT, "a dropped client is not in this wave")
-    complete, orphans = split_wave(state, decision.dropped)
-    uploads = _one_each(state, verifier, decision.uploads, Upload)
-    for upload in uploads.values():
-        statements.check_upload(state, upload)
-    whole = uploads.keys() == {name for group in complete for name in group}
-    require(whole, Refusal.WRONG_GROUPING, "the uploads are not those of the complete groups")
+) -> tuple[Round, Dropped]:
+    dropped = with_dropped_in_wave(state, decision.dropped)
+    complete, left_out = split_wave(state, dropped)
+    if proving := state.round.proving:
+        require(not decision.uploads, Refusal.BAD_STATEMENT, "the uploads are fixed already")
+        uploads = {name: proving.uploads[name] for name in flattened(complete)}
+        for name in uploads:
+            require(not state.roster.parties[name].revoked, Refusal.REVOKED, name)
+    else:
+        uploads = uploads_of(state, verifier, decision.uploads, complete)
     closed = replace(
         state.round,
         complete=state.round.complete + complete,
-        uploads=state.round.uploads | {name: up.payload.vector for name, up in uploads.items()},
-        dropped=state.round.dropped | decision.dropped,
+        uploads=state.round.uploads | uploads,
+        dropped=dropped,
+        proving=None,
     )
-    return closed, orphans
+    return closed, left_out
 
 
-def _one_each(
-    state: State, verifier: Verifier, signed: Sequence[bytes], kind: type[P]
-) -> dict[str, Event[P]]:
-    events = (verifier.statement(state, raw, kind) for raw in signed)
-    by_sender = {event.sender: event for event in events}
-    require(len(by_sender) == len(signed), Refusal.BAD_STATEMENT, f"two {kind.__name__}s from one")
-    return by_sender
+def with_dropped_in_wave(state: State, dropped: Dropped) -> Dropped:
+    in_wave = dropped.keys() <= state.group_of.keys()
+    require(in_wave, Refusal.BAD_STATEMENT, "a dropped client is not in this wave")
+    return with_dropped(state, dropped)
+
+
+def uploads_of(
+    state: State, verifier: Verifier, signed: Sequence[bytes], groups: Iterable[Names]
+) -> dict[str, VectorRef]:
+    uploads = verifier.one_each(state, signed, Upload)
+    for upload in uploads.values():
+        statements.check_upload(state, upload)
+    whole = uploads.keys() == set(flattened(groups))
+    require(whole, Refusal.WRONG_GROUPING, "the uploads are not those of the complete groups")
+    return {name: upload.payload.vector for name, upload in uploads.items()}

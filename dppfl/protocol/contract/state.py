@@ -9,15 +9,22 @@ from typing import Any, Literal
 
 from msgspec import UNSET, UnsetType
 
+from dppfl.protocol.cohorts import Partition
 from dppfl.protocol.model import Layout
-from dppfl.protocol.model.encoding import Encoding, encoding_for
+from dppfl.protocol.model.encoding import Encoding, encoding_for, fields_allowed
 from dppfl.protocol.model.mean import MOMENT_ROWS
 from dppfl.protocol.reputation import STARTING_REPUTATION
+from dppfl.protocol.secure_sum.challenge import NonceScope
+from dppfl.protocol.secure_sum.field import COMPACT, STANDARD
 from dppfl.protocol.secure_sum.masks import Committee
+from dppfl.protocol.secure_sum.proofs import ProofScope
+from dppfl.protocol.secure_sum.shares import Wave
+from dppfl.protocol.secure_sum.sketch import Sketch
 from dppfl.protocol.secure_sum.sums import vector_bytes
-from dppfl.schemas import formats
+from dppfl.schemas import formats, limits
 from dppfl.schemas.wire.decisions import NO_TERMS, Terms
 from dppfl.schemas.wire.envelope import unpack
+from dppfl.schemas.wire.events import Sizes
 from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import Frozen, Role, TensorSpec, VectorRef
 from dppfl.schemas.wire.reasons import DropReason, Ending, HaltReason, Refusal, SkipReason, require
@@ -52,6 +59,10 @@ class Party(Frozen, frozen=True):
 class Roster(Frozen, frozen=True):
     parties: dict[str, Party]
     cohorts: tuple[Names, ...]
+    # These three are kept only with a `crowd` above 1.
+    counts: dict[str, int] = {}  # Of each client's samples, as fixed at its first seal.
+    capped: Names = ()  # Whose counts the cap had cut by then.
+    exposed: Names = ()  # Those whom an order has singled out.
 
 
 class Standing(Frozen, frozen=True, kw_only=True):
@@ -72,6 +83,9 @@ class Standing(Frozen, frozen=True, kw_only=True):
     strikes: dict[str, int] = {}
     benched_through: dict[str, int] = {}
     privacy_spent: dict[str, tuple[float, float]] = {}
+    outlier_ratio: float | None = None
+    proofs_on: bool = False
+    blockers: dict[str, int] = {}  # The rounds that each has blocked since the last commit.
     # Unset, and so not stored, unless the genesis's terms call for them.
     best_model: VectorRef | UnsetType = UNSET
     privacy_orders: dict[str, int] | UnsetType = UNSET  # Of each account, or UNPROTECTED.
@@ -104,6 +118,42 @@ class Entrant(Frozen, frozen=True):
     accuracy: float | None
     willingness: dict[str, int]
     weight: float
+    count: int = 0  # Of its samples, if a seal is to fix it.
+    # For each part of the model, if lengths are announced.
+    sizes: Sizes = ()
+    shortening: tuple[float, ...] = ()
+    bounds: tuple[int, ...] = ()
+
+
+class Fit(Frozen, frozen=True):
+    """What the announced sizes have made of a round."""
+
+    field_bits: int
+    scales: tuple[int, ...]
+    long: dict[str, float]  # Lengths far over the median, in medians.
+    shortened: Names
+
+
+class Proving(Frozen, frozen=True):
+    """The current wave's proofs."""
+
+    fix: bytes
+    groups: tuple[Names, ...]  # Those whose uploads are whole.
+    uploads: dict[str, VectorRef]
+    members: Names  # Those whose nonces are due.
+    challenge: bytes = b""
+    barred: tuple[Names, ...] = ()
+
+    @property
+    def barred_clients(self) -> Names:
+        return tuple(name for group in self.barred for name in group)
+
+
+class Wait(Frozen, frozen=True):
+    """Clients of one cohort that sat out, and the others that they sat out for."""
+
+    clients: Names
+    awaited: Names
 
 
 class Round(Frozen, frozen=True, kw_only=True):
@@ -121,6 +171,10 @@ class Round(Frozen, frozen=True, kw_only=True):
     dropped: dict[str, DropReason] = {}
     seal: bytes | None = None
     halt: HaltReason | None = None
+    fit: Fit | None = None
+    proves: bool = False
+    nonce_hashes: dict[str, tuple[bytes, ...]] = {}
+    proving: Proving | None = None
 
 
 class RoundRecord(Frozen, frozen=True, kw_only=True):
@@ -140,6 +194,10 @@ class RoundRecord(Frozen, frozen=True, kw_only=True):
     model: bytes
     score: float | None = None
     test_score: float | None = None
+    failure: HaltReason | None = None  # Of a seal that the ledger abandoned by itself.
+    fit: Fit | None = None
+    proved: bool = False
+    waits: tuple[Wait, ...] = ()
 
 
 Writes = dict[str, Any]
@@ -208,7 +266,23 @@ class State:
 
     @cached_property
     def encoding(self) -> Encoding:
-        return encoding_for(self.rules, max(1, self.round.enrolled or len(self.clients)))
+        """Until a `Group` fits it to the announced sizes, it has the narrowest field allowed."""
+        rules, fit = self.rules, self.round.fit
+        fixed = encoding_for(rules, max(1, self.round.enrolled or len(self.clients)))
+        if not rules.announces_lengths:
+            return fixed
+        field = fields_allowed(rules, self.layout)[0]
+        free = replace(fixed, field=field, largest_delta=rules.range or limits.MAX_CHANGE)
+        if fit is None:
+            return free
+        field = COMPACT if fit.field_bits == COMPACT.bits else STANDARD
+        return replace(free, field=field, scales=fit.scales)
+
+    @cached_property
+    def vector_sizes(self) -> list[int]:
+        """The bytes that an upload or a mask sum of any round can have."""
+        fields = fields_allowed(self.rules, self.layout)
+        return [vector_bytes(field, self.layout.parameters) for field in fields]
 
     @cached_property
     def vector_bytes(self) -> int:
@@ -236,9 +310,42 @@ class State:
     def pools(self) -> tuple[Names, ...]:
         """The sets of sealed clients whose sums are unmasked: one, or one for each cohort."""
         sealed = self.round.uploads
-        if not self.roster.cohorts:
+        if not self.rules.cohort_size:
             return (tuple(sorted(sealed)),)
         return tuple(cohort for cohort in self.roster.cohorts if cohort[0] in sealed)
+
+    @cached_property
+    def partition(self) -> Partition:
+        parties = self.roster.parties.items()
+        return Partition(
+            self.roster.cohorts,
+            self.rules.crowd or 1,
+            may_split=not self.rules.cohort_size,
+            exposed=frozenset(self.roster.exposed),
+            not_started=frozenset(n for n, p in parties if p.first_round > self.round.number),
+        )
+
+    @property
+    def wave(self) -> Wave:
+        charter, round = self.charter, self.round
+        one_stream = charter.terms.one_stream_a_pair
+        return Wave(charter.federation, round.number, round.wave, self.model_digest, one_stream)
+
+    @property
+    def proving(self) -> Proving:
+        assert self.round.proving is not None, "this wave's uploads are not fixed"
+        return self.round.proving
+
+    @cached_property
+    def sketch(self) -> Sketch:
+        return Sketch(self.proving.challenge, self.encoding.field, self.layout.runs)
+
+    def nonce_scope(self, wave: int) -> NonceScope:
+        return NonceScope(self.charter.federation, self.round.number, wave)
+
+    def proof_scope(self, client: str) -> ProofScope:
+        round, federation = self.round, self.charter.federation
+        return ProofScope(federation, round.number, round.wave, client, self.proving.challenge)
 
     def total_weight(self, clients: Names) -> float:
         return math.fsum(self.round.entrants[name].weight for name in clients)

@@ -1,15 +1,17 @@
 """Checking signed events against the ledger's roster. Agents and contract use the same checks."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.secure_sum.masks import MaskScope
 from dppfl.protocol.secure_sum.shares import is_usable_round_key
-from dppfl.schemas.wire.envelope import Event, parse
+from dppfl.schemas.wire.envelope import LAST_WAVE, Event, parse
 from dppfl.schemas.wire.events import (
     Announcement,
     MaskSum,
     MemberKey,
+    Nonce,
     Payload,
     Ready,
     Upload,
@@ -43,7 +45,9 @@ class Verifier:
         require(is_signed, Refusal.FORGED, sender)
         require(party.role in event.payload.roles, Refusal.WRONG_ROLE, sender)
         # A revocation takes nothing from a complete group, whose seeds and vectors are needed.
-        is_counted = event.round == state.round.number and sender in state.round.uploads
+        now = state.round
+        is_named = sender in now.uploads or (now.proving and sender in now.proving.uploads)
+        is_counted = event.round == now.number and is_named
         require(not party.revoked or is_counted, Refusal.REVOKED, sender)
         if remember:
             self._checked[event.raw] = event
@@ -56,15 +60,30 @@ class Verifier:
         self.authenticate(state, event)
         return event
 
+    def one_each(self, state: State, signed: Sequence[bytes], kind: type[P]) -> dict[str, Event[P]]:
+        by_sender = {e.sender: e for e in (self.statement(state, raw, kind) for raw in signed)}
+        problem = f"two {kind.__name__}s from one"
+        require(len(by_sender) == len(signed), Refusal.BAD_STATEMENT, problem)
+        return by_sender
+
     def announcement_in(self, state: State, ready: Event[Ready]) -> Event[Announcement]:
         announcement = self.statement(state, ready.payload.announcement, Announcement)
         require(announcement.sender == ready.sender, Refusal.BAD_STATEMENT, ready.sender)
         return announcement
 
 
-def check_member_key(key: Event[MemberKey]) -> None:
+def check_member_key(state: State, key: Event[MemberKey]) -> None:
     usable = is_usable_round_key(key.payload.round_key)
     require(usable, Refusal.BAD_STATEMENT, f"{key.sender}: an unusable round key")
+    committed = len(key.payload.nonce_hashes) == (LAST_WAVE + 1) * state.rules.may_prove
+    require(committed, Refusal.BAD_STATEMENT, f"{key.sender}: not one nonce for each wave")
+
+
+def check_nonce(state: State, nonce: Event[Nonce]) -> None:
+    member, wave = nonce.sender, state.round.wave
+    shown = state.nonce_scope(wave).nonce_hash(member, nonce.payload.value)
+    due = member in state.proving.members and shown == state.round.nonce_hashes[member][wave]
+    require(due, Refusal.BAD_STATEMENT, f"{member}: not the nonce that it committed to")
 
 
 def check_announcement(state: State, announcement: Event[Announcement]) -> None:
@@ -72,6 +91,8 @@ def check_announcement(state: State, announcement: Event[Announcement]) -> None:
     require(said.model == state.model_digest, Refusal.WRONG_MODEL, client)
     usable = is_usable_round_key(said.round_key)
     require(usable, Refusal.BAD_STATEMENT, f"{client}: an unusable round key")
+    sized = len(said.sizes) == len(state.layout.parts) * state.rules.announces_lengths
+    require(sized, Refusal.BAD_STATEMENT, f"{client}: not one size for each part of the model")
 
 
 def commitment_holds(ready: Event[Ready], announcement: Announcement) -> bool:
@@ -79,9 +100,9 @@ def commitment_holds(ready: Event[Ready], announcement: Announcement) -> bool:
     return scope.commitment(ready.payload.seed_hashes) == announcement.commitment
 
 
-def check_vector(event: Event[Any], vector: VectorRef, size: int) -> None:
-    named = (vector.round, vector.owner, vector.size)
-    require(named == (event.round, event.sender, size), Refusal.BAD_VECTOR, event.sender)
+def check_vector(event: Event[Any], vector: VectorRef, *sizes: int) -> None:
+    is_own = (vector.round, vector.owner) == (event.round, event.sender)
+    require(is_own and vector.size in sizes, Refusal.BAD_VECTOR, event.sender)
 
 
 def check_upload(state: State, upload: Event[Upload]) -> None:

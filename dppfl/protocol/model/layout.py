@@ -4,6 +4,7 @@ import bisect
 import importlib
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from enum import StrEnum
 from functools import cached_property
 from typing import Any, get_args
 
@@ -11,6 +12,7 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from dppfl.protocol.secure_sum.parts import Run
 from dppfl.protocol.secure_sum.vectors import Bytes
 from dppfl.schemas import limits
 from dppfl.schemas.errors import InputError
@@ -34,6 +36,14 @@ def is_whole(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biu"
 
 
+class Part(StrEnum):
+    """Tensors whose changes are alike enough to share a length and a scale."""
+
+    PARAMETERS = "parameters"
+    BUFFERS = "buffers"
+    INTEGERS = "integers"
+
+
 class Layout:
     """Where each tensor lies among a model's bytes and among a vector's coordinates."""
 
@@ -44,6 +54,24 @@ class Layout:
         sizes = (t.length * dtype.itemsize for t, dtype in zip(tensors, self.dtypes, strict=True))
         self.offsets = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
         self.parameters, self.model_bytes = self.starts[-1], self.offsets[-1]
+        self.kinds = [
+            Part.INTEGERS if is_whole(dtype) else Part.BUFFERS if t.buffer else Part.PARAMETERS
+            for t, dtype in zip(tensors, self.dtypes, strict=True)
+        ]
+        values = dict.fromkeys(Part, 0)
+        for tensor, kind in zip(tensors, self.kinds, strict=True):
+            values[kind] += tensor.length
+        self.parts = {part: count for part, count in values.items() if count}  # With their sizes.
+
+    @cached_property
+    def runs(self) -> tuple[Run, ...]:
+        """Where each of `parts` lies among the coordinates."""
+        runs: list[Run] = []
+        for kind, (start, stop) in zip(self.kinds, itertools.pairwise(self.starts), strict=True):
+            if start < stop:
+                part = list(self.parts).index(kind)
+                runs.append((runs.pop()[0] if runs and runs[-1][2] == part else start, stop, part))
+        return tuple(runs)
 
     @classmethod
     def of(cls, weights: Weights, buffers: Collection[str] = ()) -> "Layout":

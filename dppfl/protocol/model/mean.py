@@ -1,5 +1,6 @@
 """From the sum of the encoded updates to their mean, and by the server step to the next model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from dppfl.protocol.model.layout import VARIANCE_ENDINGS, Model, is_whole
 from dppfl.protocol.secure_sum.field import PASSING, scratch
+from dppfl.protocol.secure_sum.parts import runs_within
 from dppfl.protocol.secure_sum.sums import TakeSum
 from dppfl.schemas.wire.rules import ServerStep
 
@@ -15,13 +17,15 @@ MOMENT_ROWS = {"average": 0, "momentum": 1, "adam": 2}
 
 
 def step_by_mean(
-    base: Model, model: Model, divisor: float, step: ServerStep, moments: Moments | None
+    base: Model, model: Model, divisors: Sequence[float], step: ServerStep, moments: Moments | None
 ) -> TakeSum:
-    """Fills `model` with `base`, moved by the sum over `divisor`. Updates `moments` in place."""
+    """Fills `model` with `base`, moved by each part's sum over its divisor. Updates `moments`."""
     layout = base.layout
 
     def take(start: int, total: NDArray[Any]) -> None:
-        mean = np.divide(total, divisor, out=scratch(PASSING, np.float64, len(total)))
+        mean = scratch(PASSING, np.float64, len(total))
+        for place, run_part in runs_within(layout.runs, start, len(total)):
+            np.divide(total[place], divisors[run_part], out=mean[place])
         for index, part, place in layout.pieces(start, len(total)):
             change = mean[place]
             if not layout.tensors[index].buffer:

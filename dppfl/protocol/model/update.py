@@ -1,15 +1,17 @@
 """A client's update: checked, then encoded in fixed point."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
 from dppfl.protocol.model.encoding import Encoding
-from dppfl.protocol.model.layout import Model, is_whole
+from dppfl.protocol.model.layout import Model, Part, is_whole
 from dppfl.protocol.secure_sum.field import PASSING, scratch
+from dppfl.protocol.secure_sum.parts import runs_within
 from dppfl.protocol.secure_sum.sums import GiveValues
 from dppfl.schemas.wire.reasons import DropReason
 
@@ -44,10 +46,12 @@ def check_update(trained: object, base: Model, encoding: Encoding, room: Model) 
         # The extremes nearly always settle it, and spare a pass over the differences.
         # Whole numbers past 2^53 are only roughly known as floats.
         reach = max(high - base_low, base_high - low)
-        if reach <= encoding.largest_delta and max(-low, high) < 2**52:
+        is_count = layout.kinds[index] is Part.INTEGERS
+        largest = encoding.largest_integer_delta if is_count else encoding.largest_delta
+        if reach <= largest and max(-low, high) < 2**52:
             continue
-        if _largest_change(local.flat[index], base.flat[index]) > encoding.largest_delta:
-            message = f"tensor {tensor.name!r} changed by more than {encoding.largest_delta:g}"
+        if _largest_change(local.flat[index], base.flat[index]) > largest:
+            message = f"tensor {tensor.name!r} changed by more than {largest:g}"
             raise BadUpdateError(DropReason.OUT_OF_RANGE, message)
     return local
 
@@ -71,27 +75,47 @@ def _largest_change(local: NDArray[Any], base: NDArray[Any], step: int = 2**16) 
             np.subtract(new, old, out=delta, dtype=np.float64)
         # Floats come first, because an exact difference of far-apart integers would wrap.
         if is_whole(local.dtype) and np.abs(delta).max() < 2**62:
-            _difference(new, old, delta)
+            difference(new, old, delta)
         largest = max(largest, float(delta.max()), -float(delta.min()))
     return largest
 
 
-def _difference(local: NDArray[Any], base: NDArray[Any], out: NDArray[np.float64]) -> None:
+def difference(local: NDArray[Any], base: NDArray[Any], out: NDArray[np.float64]) -> None:
     if is_whole(local.dtype):
         out[:] = np.subtract(local, base, dtype=np.int64)
     else:
         np.subtract(local, base, out=out, dtype=np.float64)
 
 
-def encoded_update(local: Model, base: Model, encoding: Encoding, weight: float) -> GiveValues:
-    """round(weight · delta · 2^f), for any range of coordinates."""
+def encoded_update(
+    local: Model, base: Model, factors: Sequence[float], blurred: Collection[Part] = ()
+) -> GiveValues:
+    """round(delta · its part's factor), for any range of coordinates."""
+    layout = base.layout
+    # Drawn from the update itself, so that it is secret, and yet the same in every wave and run.
+    noise = blake3(local.data.data, derive_key_context="dppfl blur 1") if blurred else None
 
     def encode(start: int, count: int) -> NDArray[np.float64]:
         delta = scratch(PASSING, np.float64, count)
-        for tensor, part, place in base.layout.pieces(start, count):
-            _difference(local.flat[tensor][part], base.flat[tensor][part], delta[place])
-        delta *= weight * encoding.scale
+        for tensor, span, place in layout.pieces(start, count):
+            new = local.flat[tensor][span]
+            difference(new, base.flat[tensor][span], delta[place])
+            if noise and layout.kinds[tensor] in blurred:
+                _blur(delta[place], new, noise.digest(2 * len(new), seek=2 * (start + place.start)))
+        for place, part in runs_within(layout.runs, start, count):
+            delta[place] *= factors[part]
         np.rint(delta, out=delta)
         return delta
 
     return encode
+
+
+def _blur(delta: NDArray[np.float64], new: NDArray[Any], noise: bytes) -> None:
+    """Spread each changed value evenly over the numbers that round to it.
+
+    Changes are whole multiples of a float's spacing. Summed under unequal weights, and without
+    this, their remainders would give away one client's changes exactly.
+    """
+    with np.errstate(over="ignore"):
+        reach = np.minimum(np.abs(np.spacing(new), dtype=np.float64) / 2, np.abs(delta))
+    delta += reach * ((np.frombuffer(noise, "<i2") + 0.5) / 2**15)

@@ -40,6 +40,20 @@ class Wave:
     round: int
     wave: int
     model: bytes
+    # The difference of two streams is as uniform as one, so a pair needs only one.
+    one_stream_a_pair: bool = False
+
+    def share_seeds(
+        self, client: str, secrets: Mapping[str, bytes]
+    ) -> tuple[list[bytes], list[bytes]]:
+        """The seeds of the shares that it receives and gives, from its secret with each mate."""
+        received, given = [], []
+        for mate, secret in secrets.items():
+            if mate < client or not self.one_stream_a_pair:
+                received.append(self.share_seed(secret, mate, client))
+            if client < mate or not self.one_stream_a_pair:
+                given.append(self.share_seed(secret, client, mate))
+        return received, given
 
     def share_seed(self, secret: bytes, sender: str, recipient: str) -> bytes:
         # With one seed for both directions the two shares would cancel and hide nothing.
@@ -47,13 +61,5 @@ class Wave:
         return derive(secret, "dppfl share 1", *binding)
 
 
-def share_seeds(
-    wave: Wave, client: str, round_key: X25519PrivateKey, mates: Mapping[str, bytes]
-) -> tuple[list[bytes], list[bytes]]:
-    """The seeds of the shares that a client receives, and of those that it gives."""
-    received, given = [], []
-    for mate, key in mates.items():
-        secret = round_key.exchange(X25519PublicKey.from_public_bytes(key))
-        received.append(wave.share_seed(secret, mate, client))
-        given.append(wave.share_seed(secret, client, mate))
-    return received, given
+def shared_secret(round_key: X25519PrivateKey, mate_key: bytes) -> bytes:
+    return round_key.exchange(X25519PublicKey.from_public_bytes(mate_key))

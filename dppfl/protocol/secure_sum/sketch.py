@@ -14,8 +14,7 @@ takes each coordinate at most once, so all is exact for up to 2^32 values.
 """
 
 import threading
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -24,6 +23,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import NDArray
 
 from dppfl.protocol.secure_sum.field import Field, Words
+from dppfl.protocol.secure_sum.parts import Run, runs_within
 from dppfl.protocol.secure_sum.sums import ZERO_COORDINATES
 from dppfl.protocol.secure_sum.vectors import Bytes, ForEach, in_order
 from dppfl.schemas.wire.envelope import pack
@@ -31,8 +31,6 @@ from dppfl.schemas.wire.envelope import pack
 BLOCKS = 4
 _WIDTH = 32
 SKETCH_VALUES = BLOCKS * _WIDTH
-
-Run = tuple[int, int, int]  # A first coordinate, the one after the last, and their part.
 
 _ROW = 2**14  # It divides a chunk in both fields.
 _SHIFT_BYTES = 2
@@ -54,7 +52,6 @@ class Sketch:
                 raise ValueError("the runs do not tile a vector")
             self._values = end
         self._field, self._runs = field, runs
-        self._ends = [end for _, end, _ in runs]
         self._parts = 1 + max((part for _, _, part in runs), default=-1)
         self._limbs = field.word.itemsize // _LIMB.itemsize
         # A lone row has nothing to collide with, so it stays put and a small vector stays cheap.
@@ -90,16 +87,8 @@ class Sketch:
         signed = _flips(self._field).take(coins[_SHIFT_BYTES:], axis=0).ravel()[: len(words)]
         signed ^= words
         limbs = signed.view(_LIMB).reshape(-1, self._limbs)
-        for first, end, part in self._runs_within(start, start + len(words)):
-            fold[part, shift + first : shift + end] += limbs[first:end]
-
-    def _runs_within(self, start: int, stop: int) -> Iterator[Run]:
-        """The runs cut to a range, and counted from its start."""
-        for index in range(bisect_right(self._ends, start), len(self._runs)):
-            first, end, part = self._runs[index]
-            if first >= stop:
-                return
-            yield max(first, start) - start, min(end, stop) - start, part
+        for place, part in runs_within(self._runs, start, len(words)):
+            fold[part, shift + place.start : shift + place.stop] += limbs[place]
 
     def _scatter(self, fold: Totals) -> list[int]:
         # The first half of a block's buckets is added, and the second half subtracted.

@@ -11,8 +11,10 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import NDArray
 
 from dppfl.protocol.secure_sum.field import Field, FieldSum, Words, scratch
-from dppfl.protocol.secure_sum.vectors import ForEach, VectorSource, VectorWriter
+from dppfl.protocol.secure_sum.parts import LengthTest
+from dppfl.protocol.secure_sum.vectors import Bytes, ForEach, VectorSource, VectorWriter
 from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.reasons import HaltReason
 
 ZERO_COORDINATES = 4
 
@@ -21,8 +23,12 @@ GiveValues = Callable[[int, int], NDArray[Any]]  # From a first coordinate and a
 TakeSum = Callable[[int, NDArray[Any]], None]  # A first coordinate, and the sums from there on.
 
 
-class NonzeroCheckError(Exception):
-    """The zero coordinates did not come out zero."""
+class FailedSumError(Exception):
+    """No honest uploads and mask sums add up to this."""
+
+    def __init__(self, reason: HaltReason) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 def vector_bytes(field: Field, values: int) -> int:
@@ -37,6 +43,34 @@ def _span(field: Field, size: int, chunk: int) -> tuple[int, int, int]:
     return start, length, max(0, min(length, left - ZERO_COORDINATES))
 
 
+def combined(
+    field: Field,
+    size: int,
+    *,
+    values: GiveValues | None = None,
+    stored: Sequence[Callable[[int], Bytes]] = (),
+    added: Sequence[bytes] = (),
+    subtracted: Sequence[bytes] = (),
+) -> Callable[[int], Words]:
+    """By chunk: the values + the stored vectors + the `added` seeds' streams − the other seeds'."""
+    plus, minus = [AESGCM(seed) for seed in added], [AESGCM(seed) for seed in subtracted]
+
+    def words_of(chunk: int) -> Words:
+        start, length, count = _span(field, size, chunk)
+        total = FieldSum(field, length)
+        if values:
+            total.start_from(values(start, count))
+        for read in stored:
+            total.add(read(chunk).view(field.word))
+        for words in field.draw(plus, chunk, length):
+            total.add(words)
+        for words in field.draw(minus, chunk, length):
+            total.subtract(words)
+        return total.result()
+
+    return words_of
+
+
 def write_masked(
     writer: VectorWriter,
     field: Field,
@@ -46,21 +80,8 @@ def write_masked(
     subtracted: Sequence[bytes] = (),
     each: ForEach,
 ) -> VectorRef:
-    """Write the values, if any, + the `added` seeds' streams − the `subtracted` ones'."""
-    plus, minus = [AESGCM(seed) for seed in added], [AESGCM(seed) for seed in subtracted]
-
-    def write_chunk(chunk: int) -> None:
-        start, length, count = _span(field, writer.size, chunk)
-        total = FieldSum(field, length)
-        if values:
-            total.start_from(values(start, count))
-        for words in field.draw(plus, chunk, length):
-            total.add(words)
-        for words in field.draw(minus, chunk, length):
-            total.subtract(words)
-        writer.write(chunk, total.result())
-
-    each(write_chunk, writer.chunks)
+    words_of = combined(field, writer.size, values=values, added=added, subtracted=subtracted)
+    each(lambda chunk: writer.write(chunk, words_of(chunk)), writer.chunks)
     return writer.finish()
 
 
@@ -95,8 +116,12 @@ def unmask_pools(
     *,
     owner: str,
     each: ForEach,
+    length_tests: Sequence[LengthTest] = (),
 ) -> tuple[VectorRef, ...]:
-    """Name each pool's S, and give `take` the signed sum over the accepted pools, if any."""
+    """Name each pool's S, and give `take` the signed sum over the accepted pools, if any.
+
+    Raises `FailedSumError` for an accepted pool. `length_tests` has one for each pool, or none.
+    """
     upload = pools[0].uploads[0]
     sums = [VectorWriter(upload.round, owner, upload.size) for _ in pools]
 
@@ -104,16 +129,21 @@ def unmask_pools(
         start, length, count = _span(field, upload.size, chunk)
         total = scratch("total", field.signed_word, length)
         total.fill(0)
-        for pool, ok, writer in zip(pools, accepted, sums, strict=True):
+        for index, (pool, ok, writer) in enumerate(zip(pools, accepted, sums, strict=True)):
             words = pool.unmask(field, source, chunk)
             writer.write(chunk, words)
             if not ok:
                 continue
             if words[count:].any():
-                raise NonzeroCheckError
-            total += field.centred(words)
+                raise FailedSumError(HaltReason.NONZERO_CHECK)
+            values = field.centred(words)
+            total += values
+            if length_tests:
+                length_tests[index].add(start, values[:count])
         if any(accepted):
             take(start, total[:count])
 
     each(unmask_chunk, upload.chunks)
+    if not all(test.holds for test in length_tests):
+        raise FailedSumError(HaltReason.SUM_TOO_LONG)
     return tuple(writer.finish() for writer in sums)

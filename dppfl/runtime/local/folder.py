@@ -194,7 +194,8 @@ def _claim_keys(private: PrivateFolder, folder: RunFolder, genesis: bytes) -> No
 
 def log_bytes_to_come(state: State) -> int:
     """The vectors of the rounds still to commit, if nobody drops out."""
-    mask_sums = len(state.committee.holder_sets) * max(1, len(state.roster.cohorts))
+    pools = len(state.roster.cohorts) if state.rules.cohort_size else 1
+    mask_sums = len(state.committee.holder_sets) * pools
     one_round = (len(state.clients) + mask_sums) * state.vector_bytes + state.layout.model_bytes
     return one_round * (state.standing.rounds - state.standing.committed)
 
