@@ -38,7 +38,7 @@ class History:
         self.federation = authority.signer.federation
         self._signers = {name: Signer(self.federation, name, keys[name]) for name in keys}
         self._signers[OPERATOR] = authority.signer
-        self._parameters, self._rules = parameters, Rules(**rules)
+        self._parameters, self._rules = parameters, Rules(**{"field": "standard"} | rules)
         self._random = np.random.default_rng(list(self.federation))
         self.vectors = MemoryVectors()
         self.chain = None
