@@ -92,7 +92,7 @@ def test_the_rest_of_a_broken_cohort_is_not_regrouped():
         dropped={first: DropReason.LEFT_BEFORE_UPLOAD},
         groups=(tuple(rest),),
     )
-    assert round_rules.split_wave(history.state, [first])[1] == rest
+    assert list(round_rules.split_wave(history.state, [first])[1]) == rest
     signed = history._signers["coordinator"].sign(regroup, round=1, wave=1, sent_ms=0)
     with pytest.raises(RefusedError, match=Refusal.WRONG_GROUPING):
         history.accept(signed.raw)

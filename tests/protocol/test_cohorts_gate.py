@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dppfl.protocol.cohort_gate import SETBACK_IN_TOLERANCES, accepted_pools, contenders
-from dppfl.protocol.weighting import weights_by_samples
+from dppfl.protocol.weighting import capped_counts
 from dppfl.schemas.wire.decisions import Gate
 
 TOLERANCE = 0.01
@@ -64,6 +64,6 @@ def test_what_is_accepted_scores_near_the_best_trial_and_the_old_model(baseline,
 def test_no_client_outweighs_the_rest_of_its_cohort():
     cohorts = ["abcd", "efgh", "ijkl", "wxyz"]
     samples = dict.fromkeys("abcdefghijkl", 1) | {"a": 90, "e": 100}
-    weights, capped = weights_by_samples(samples, cohorts)
+    weights, capped = capped_counts(samples, cohorts)
     assert capped == ("a", "e")
     assert weights["a"] == weights["e"] == 3 * weights["b"] == 3 * weights["i"]

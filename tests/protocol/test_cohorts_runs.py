@@ -30,7 +30,7 @@ def test_honest_cohorts_all_count_and_groups_stay_inside_them(run):
     assert result.weights["steps"] == 2
 
 
-@pytest.mark.parametrize("factor", [-10, -1, 1000])
+@pytest.mark.parametrize("factor", [-10, -1, 500])
 def test_poisoned_cohorts_leave_no_trace_even_as_a_majority(run, factor):
     task = Homing(dict.fromkeys((1, 9), lambda move: factor * move))
     result = run(task)

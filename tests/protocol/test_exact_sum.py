@@ -1,5 +1,6 @@
 """Whole runs, against the plain integer sum and against the paper's own equations."""
 
+import math
 import random
 import tempfile
 from fractions import Fraction
@@ -15,6 +16,7 @@ from dppfl.runtime.local.run import LocalRun
 from dppfl.schemas.limits import CHUNK_BYTES
 
 Q, SCALE = 2**61 - 1, 2**30
+AS_IN_THE_PAPER = {"crowd": 1, "field": "standard", "proofs": "never", "outlier_ratio": math.inf}
 
 
 def returning(deltas):
@@ -75,6 +77,7 @@ def test_the_model_is_the_integer_sum_of_the_sealed(
             member_dropout=member_dropout if committee[0] > committee[1] else 0,
             seed=seed,
             deadlines={"silence": 0.15},
+            **AS_IN_THE_PAPER,
         )
     last = result.rounds[-1]
     updates = {client: encoded(deltas[client]) for client in last.clients}
@@ -87,7 +90,7 @@ def test_the_model_is_the_integer_sum_of_the_sealed(
 
 
 @pytest.mark.parametrize("past_a_chunk", [-5, -4, -3, -1, 0, 1])
-@pytest.mark.parametrize(("field", "word"), [("standard", 8), ("compact", 4)])
+@pytest.mark.parametrize(("field", "word"), [("standard", 8), ("compact", 4), ("auto", 4)])
 def test_tensors_and_zero_coordinates_may_straddle_chunks(tmp_path, field, word, past_a_chunk):
     lengths = {"a": 3, "empty": 0, "b": CHUNK_BYTES // word + past_a_chunk - 5, "c": 2}
     generator = np.random.default_rng(0)

@@ -74,7 +74,7 @@ def test_a_compact_stream_draws_again_in_place_of_q():
 )
 def test_all_clients_at_their_bound_cannot_wrap(enrolled, declared, name):
     encoding = encoding_for(Rules(field=name, range=declared) if name else Rules(), enrolled)
-    half = (encoding.field.prime - 1) // 2
-    assert round(encoding.largest_delta * encoding.scale) * enrolled <= half
-    if name and encoding.fractional_bits < 30:
-        assert 2 * declared * encoding.scale > half // enrolled, "another bit would have fitted"
+    half, scale = (encoding.field.prime - 1) // 2, 2.0 ** encoding.scales[0]
+    assert round(encoding.largest_delta * scale) * enrolled <= half
+    if name and encoding.scales[0] < 30:
+        assert 2 * declared * scale > half // enrolled, "another bit would have fitted"

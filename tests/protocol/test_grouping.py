@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dppfl.protocol.grouping import form_groups
 from dppfl.protocol.reputation import updated_reputations
-from dppfl.protocol.weighting import weights_by_samples
+from dppfl.protocol.weighting import capped_counts, weights_of
 
 EXAMPLES = json.loads((Path(__file__).parent / "grouping.json").read_text())
 
@@ -47,13 +47,14 @@ def test_everyone_is_in_one_pair_or_triple_whatever_the_order(data, count, third
 
 
 def test_sample_weights_are_proportional_and_at_most_one():
-    weights, capped = weights_by_samples({"a": 3_000_000, "b": 2_000_000, "c": 1_000_000})
+    counts, capped = capped_counts({"a": 3_000_000, "b": 2_000_000, "c": 1_000_000})
+    weights = weights_of(counts)
     assert capped == ()
     assert 0.5 < weights["a"] <= 1
     assert weights["a"] == 3 * weights["c"] == 1.5 * weights["b"]
 
 
 def test_no_weight_exceeds_half_the_total():
-    weights, capped = weights_by_samples({"a": 1, "b": 10**9, "c": 2})
+    weights, capped = capped_counts({"a": 1, "b": 10**9, "c": 2})
     assert capped == ("b",)
     assert weights["b"] == weights["a"] + weights["c"]

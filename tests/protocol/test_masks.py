@@ -54,15 +54,19 @@ def test_an_envelope_opens_only_where_it_was_meant_to():
         scope.open_envelope(committee, "m0", key, envelope, hashes[::-1])
 
 
-def test_mates_agree_on_shares_that_differ_by_direction_and_wave():
+@pytest.mark.parametrize(("one_stream", "streams"), [(False, 2), (True, 1)])
+def test_mates_agree_on_shares_that_differ_by_direction_and_wave(one_stream, streams):
     a, b = X25519PrivateKey.generate(), X25519PrivateKey.generate()
     seen = set()
     for number in range(3):
-        wave = shares.Wave(bytes(32), 1, number, bytes(32))
-        a_received, a_gave = shares.share_seeds(wave, "a", a, {"b": public(b)})
-        assert shares.share_seeds(wave, "b", b, {"a": public(a)}) == (a_gave, a_received)
+        wave = shares.Wave(bytes(32), 1, number, bytes(32), one_stream)
+        a_received, a_gave = wave.share_seeds("a", {"b": shares.shared_secret(a, public(b))})
+        assert wave.share_seeds("b", {"a": shares.shared_secret(b, public(a))}) == (
+            a_gave,
+            a_received,
+        )
         seen.update(a_received, a_gave)
-    assert len(seen) == 6
+    assert len(seen) == 3 * streams
 
 
 def test_round_keys_that_would_break_a_mate_are_recognised():

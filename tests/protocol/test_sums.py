@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from dppfl.protocol.secure_sum.field import COMPACT, STANDARD
+from dppfl.protocol.secure_sum.parts import LengthTest
 from dppfl.protocol.secure_sum.sums import (
-    NonzeroCheckError,
+    FailedSumError,
     Pool,
     unmask_pools,
     vector_bytes,
@@ -46,5 +47,31 @@ def test_the_sum_is_exact_wherever_the_zero_coordinates_fall(field, past_a_chunk
 
 @FIELDS
 def test_a_mask_that_does_not_cancel_is_noticed(field):
-    with pytest.raises(NonzeroCheckError):
+    with pytest.raises(FailedSumError, match="nonzero_check"):
         secure_sum(field, np.ones((3, 10), np.int64), recovered=SEEDS[:2])
+
+
+@pytest.mark.parametrize("bits", [0, 10, 28, 57])
+@pytest.mark.parametrize("shape", [(3, 4), (3_000, 4_000)], ids=["short", "long"])
+def test_each_part_is_held_to_its_own_limit(bits, shape):
+    """Part 0 is a 3-4-5 triangle in two runs, and part 1 lies between them."""
+    unit, (before, after) = 2**bits, shape
+    values = np.zeros(before + 2 + after, np.int64)
+    values[[0, before, -1]] = 3 * unit, 7, -4 * unit
+    runs = [(0, before, 0), (before, before + 2, 1), (before + 2, len(values), 0)]
+
+    def holds(*limits):
+        test = LengthTest(runs, limits)
+        test.add(0, values[: before + 1])
+        test.add(before + 1, values[before + 1 :])
+        return test.holds
+
+    assert holds(5 * unit, 7)
+    assert not holds(5 * unit - max(1, unit // 1000), 7)
+    assert not holds(5 * unit, 6)
+
+
+def test_a_chunk_of_the_largest_values_does_not_wrap_the_length_test():
+    test = LengthTest([(0, COMPACT.chunk_length, 0)], [2**21 - 1])
+    test.add(0, np.full(COMPACT.chunk_length, -(2**60), np.int64))
+    assert not test.holds

@@ -1,0 +1,138 @@
+"""Whole runs under the default rules, with clients that fail, stray or cheat."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from core_tasks import Scripted, adding, run
+
+import dppfl
+from dppfl.agents.jobs import proof_jobs, vector_jobs
+from dppfl.protocol.contract.entrants import update_of
+
+PATIENT = {"deadlines": {"silence": 60}}
+
+
+def moves(context):
+    return np.array([1 + context.client / 16, -0.5, context.round / 8])
+
+
+def mean_of_those_counted(result, move=moves):
+    @dataclasses.dataclass
+    class At:
+        client: int
+        round: int
+
+    rounds = (each for each in result.rounds if each.committed)
+    return sum(np.mean([move(At(c, each.number)) for c in each.clients], axis=0) for each in rounds)
+
+
+def mask_wrongly(monkeypatch, client):
+    honest = vector_jobs.MaskUpdate.run
+
+    def run(job, workspace):
+        if job.client == client:
+            job = dataclasses.replace(job, added=(bytes(32), *job.added[1:]))
+        return honest(job, workspace)
+
+    monkeypatch.setattr(vector_jobs.MaskUpdate, "run", run)
+
+
+def stretch(monkeypatch, client, times):
+    """It uploads a longer update than it announced, and proves the one that it announced."""
+
+    def stretched(state, name, local, base):
+        values = update_of(state, name, local, base)
+        return (lambda *span: times * values(*span)) if name == client else values
+
+    monkeypatch.setattr(vector_jobs, "update_of", stretched)
+
+
+def test_a_wrong_mask_fails_one_seal_and_is_named_from_then_on(tmp_path, monkeypatch):
+    mask_wrongly(monkeypatch, "client-4")
+    result = run(adding(moves), tmp_path, clients=12, rounds=5, **PATIENT)
+    assert [each.committed for each in result.rounds] == [False] + [True] * 5
+    assert [each.dropped[4] for each in result.rounds[1:]] == [
+        "wrong_mask", "benched", "benched", "benched", "wrong_mask"
+    ]  # fmt: skip
+    assert {why for each in result.rounds for c, why in each.dropped.items() if c != 4} == {
+        "orphaned",
+        "cohort_incomplete",
+    }
+    assert result.weights["w"] == pytest.approx(mean_of_those_counted(result), rel=1e-6)
+
+
+def test_a_sum_longer_than_all_bounds_fails_its_seal(tmp_path, monkeypatch):
+    stretch(monkeypatch, "client-0", 20)
+    result = run(adding(moves), tmp_path, clients=9, **PATIENT)
+    assert [each.committed for each in result.rounds] == [False, True]
+    assert result.rounds[1].dropped[0] == "wrong_mask"
+    assert result.weights["w"] == pytest.approx(mean_of_those_counted(result), rel=1e-6)
+
+
+def test_a_proof_against_a_larger_bound_names_its_client(tmp_path, monkeypatch):
+    honest = proof_jobs.Prove.run
+
+    def prove(job, workspace):
+        if job.client == "client-0":
+            own = job.state.round.entrants[job.client]
+            scope, field = job.state.proof_scope(job.client), job.state.encoding.field
+            return scope.prove(field, [0] * 132, [3 * own.bounds[0]], job.seeds)
+        return honest(job, workspace)
+
+    monkeypatch.setattr(proof_jobs.Prove, "run", prove)
+    result = run(adding(moves), tmp_path, clients=9, proofs="always", **PATIENT)
+    assert result.rounds[0].dropped[0] == "bad_proof"
+
+
+def test_without_proofs_a_failed_seal_halts(tmp_path, monkeypatch):
+    mask_wrongly(monkeypatch, "client-4")
+    with pytest.raises(dppfl.RunError, match="halted in round 1"):
+        run(adding(moves), tmp_path, clients=9, proofs="never", **PATIENT)
+
+
+def test_one_holder_alone_benches_a_cheat_but_does_not_name_it(tmp_path, monkeypatch):
+    mask_wrongly(monkeypatch, "client-0")
+    result = run(adding(moves), tmp_path, clients=5, members=2, **PATIENT)
+    assert [each.dropped[0] for each in result.rounds] == ["unconfirmed_failure"] * 3 + ["benched"]
+
+
+def test_an_accident_sits_out_and_a_merely_long_update_counts(tmp_path):
+    def move(context):
+        return moves(context) * {0: 1e6, 1: 50}.get(context.client, 1)
+
+    result = run(adding(move), tmp_path, clients=12, **PATIENT)
+    [only] = result.rounds
+    assert only.dropped[0] == "outlier"
+    assert 1 in only.clients
+    assert len(only.clients) == 9
+    assert result.weights["w"] == pytest.approx(mean_of_those_counted(result, move), rel=1e-6)
+
+
+def test_clipping_shortens_to_that_many_medians(tmp_path):
+    task = adding(lambda context: [-500 if context.client == 0 else 0.9, 0, 0])
+    result = run(task, tmp_path, clients=10, clip_ratio=2, **PATIENT)
+    # The median is announced as 1, and 500 as 512.
+    assert result.weights["w"][0] == pytest.approx((9 * 0.9 - 2 * 500 / 512) / 10, rel=1e-5)
+
+
+def test_a_client_that_alone_changes_a_part_sits_out(tmp_path):
+    def step(weights, context):
+        weights["running_mean"] += context.client == 0
+        return weights | {"w": weights["w"] + 1}
+
+    zeros = np.zeros(2, np.float32)
+    result = run(
+        Scripted({"w": zeros, "running_mean": zeros}, step), tmp_path, clients=9, **PATIENT
+    )
+    assert result.rounds[0].dropped[0] == "lone_change"
+    assert result.weights["running_mean"].tolist() == [0, 0]
+
+
+def test_a_count_of_samples_stays_as_it_was_at_the_first_seal(tmp_path):
+    task = adding(lambda context: [context.client == 0, 1, 0])
+    calls = []
+    task.samples = lambda client: calls.append(client) or (2 if calls.count(0) > 1 > client else 1)
+    result = run(task, tmp_path, clients=4, rounds=2, weighting="samples", **PATIENT)
+    assert calls.count(0) == 2
+    assert result.weights["w"].tolist() == [0.5, 2, 0]
