@@ -42,6 +42,11 @@ class RollCall:
     def deadline(self) -> float:
         return min(self._cap, self._next_check) if self._awaited else math.inf
 
+    @property
+    def awaited(self) -> int:
+        """How many are still to answer, and were alive at the last look."""
+        return len(self._awaited)
+
     def end_by(self, seconds: float) -> None:
         self._cap = min(self._cap, seconds)
 

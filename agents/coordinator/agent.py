@@ -98,7 +98,7 @@ class Coordinator(Agent):
         if self._phase is None or self._proposed:
             return
         runner = self._runners[self._phase]
-        if not runner.roll.is_over(self.now.seconds):
+        if not runner.is_over(self.now.seconds):
             self.wake_at(runner.roll.deadline)
         elif self._phase.decision is None:
             self._enter(PHASES[PHASES.index(self._phase) + 1])

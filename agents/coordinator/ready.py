@@ -7,7 +7,7 @@ from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import Decline, Ready
 
 # Without a `train` deadline, a client that beats and never answers would hold the run for good.
-# So the last clients get this many times as long as a majority took, and an hour at least.
+# So the last get this many times as long as half of the live ones took, and an hour at least.
 SLOWEST_RATIO = 100
 LEAST_PATIENCE_S = 3600.0
 
@@ -22,15 +22,15 @@ class ReadyRunner(PhaseRunner):
         due = set(state.clients).difference(notes.announced, notes.declined)
         self._call_roll(due, state.standing.deadlines.train)
         self._began = self._agent.now.seconds
-        self._limit_the_wait()
 
-    def _limit_the_wait(self) -> None:
-        state, now = self._state, self._agent.now.seconds
-        if self._began is None or state.standing.deadlines.train or not state.rules.keeps_crowds:
-            return
-        if 2 * len(self._notes.announced) > len(state.clients):
+    def is_over(self, now: float) -> bool:
+        state, is_over = self._state, super().is_over(now)
+        is_endless = state.rules.keeps_crowds and not state.standing.deadlines.train
+        half_are_done = self.roll.awaited <= max(1, len(self._notes.announced))
+        if is_endless and half_are_done and self._began is not None:
             self.roll.end_by(now + max(LEAST_PATIENCE_S, SLOWEST_RATIO * (now - self._began)))
             self._began = None
+        return is_over
 
     def take(self, event: Event[Any]) -> None:
         client, notes = event.sender, self._notes
@@ -42,4 +42,3 @@ class ReadyRunner(PhaseRunner):
         # After a restart, a client holds the secrets of its latest announcement only.
         if client not in notes.announced or notes.announced[client].sent_ms <= new.sent_ms:
             notes.announced[client] = new
-        self._limit_the_wait()

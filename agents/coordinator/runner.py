@@ -46,6 +46,9 @@ class PhaseRunner(ABC):
     def take(self, event: Event[Any]) -> None:
         """Note an event of a kind in `takes`, whichever phase is the current one."""
 
+    def is_over(self, now: float) -> bool:
+        return self.roll.is_over(now)
+
     def decide(self) -> Decision | None:
         """Once the roll call is over: the decision that ends the phase, or None to wait."""
         return None

@@ -84,7 +84,7 @@ class ArrivingVectors(VectorStore, Protocol):
     def mark_corrupt(self, ref: VectorRef) -> None: ...
 
 
-_Key = tuple[Partition, int | None, str, bytes]
+_Key = tuple[Partition, int | None, str, bytes, int]
 
 
 @dataclass
@@ -109,7 +109,7 @@ class Assembler:
         A bad chunk condemns a vector only where it is `judged`. Other readers wait for sound
         chunks, which exist if the judge let the vector through.
         """
-        key = (partition, vector.round, vector.owner, vector.digest)
+        key = (partition, vector.round, vector.owner, vector.digest, vector.size)
         if key not in self._assemblies and not self._vectors.has(vector):
             self._assemblies[key] = _Assembly(vector, set(range(vector.chunks)), judged)
 
@@ -139,7 +139,7 @@ class Assembler:
     def _take_chunk(
         self, partition: Partition, label: _Label, signature: bytes, data: Bytes, state: State
     ) -> VectorRef | None:
-        key = (partition, label.round, label.sender, label.whole)
+        key = (partition, label.round, label.sender, label.whole, label.size)
         assembly = self._assemblies.get(key)
         if assembly is None or label.index not in assembly.missing:
             return None

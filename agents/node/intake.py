@@ -3,13 +3,13 @@
 from collections import Counter
 from typing import Any
 
+from dppfl.agents.node.allowance import Allowance
 from dppfl.protocol.contract import statements
 from dppfl.protocol.contract.chain import NO_HEAD, Chain, link
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.wire import decisions, events
 from dppfl.schemas.wire.envelope import Event
-from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import (
     FOUND_BY_A_MEMBER,
     GIVEN_BY_A_CLIENT,
@@ -18,11 +18,6 @@ from dppfl.schemas.wire.reasons import (
     require,
 )
 from dppfl.schemas.wire.topics import Topic
-
-# The events that one sender may add to one topic in one round. Heartbeats do not count.
-# By topic, so that readers of different topics still take the same events from each.
-CLIENT_EVENTS_PER_ROUND = 64
-OTHER_EVENTS_PER_ROUND = 100_000
 
 Admitted = list[Chain | Event[Any]]
 
@@ -37,10 +32,10 @@ class Intake:
         self.refused: Counter[Refusal] = Counter()
         self._verifier = verifier
         self._seen: dict[int, set[bytes]] = {}
-        self._sent: dict[int, Counter[tuple[str, Topic]]] = {}
+        self.allowance = Allowance()
         self._next_round: list[Event[Any]] = []
 
-    def screen(self, topic: Topic, raw: bytes) -> Event[Any] | None:
+    def screen(self, topic: Topic, raw: bytes, partition: int = 0) -> Event[Any] | None:
         """The event in a record, if it is authentic and could still matter. Repeats pass."""
         try:
             event = self._verifier.parse(raw)
@@ -48,12 +43,16 @@ class Intake:
             require(event.federation == self.chain.state.charter.federation, Refusal.FOREIGN)
             require(not self.is_stale(event), Refusal.STALE)
             timeless = isinstance(event.payload, _TIMELESS)
-            require(timeless or event.round <= self.chain.state.round.number + 1, Refusal.EARLY)
+            if not timeless and event.round > self.chain.state.round.number + 1:
+                self.allowance.note_early(self.chain.state, event)
+                raise RefusedError(Refusal.EARLY)
             # Only what a decision may carry is worth remembering.
             carried = not isinstance(event.payload, (events.Heartbeat, events.Ready, *_TIMELESS))
-            self._require_allowance(event)
+            self.allowance.require_room(self.chain.state, event, partition)
             self._require_fitting_vector(event)  # First, or such events would be remembered.
             self._verifier.authenticate(self.chain.state, event, remember=carried)
+            if not timeless:
+                self.allowance.count(event, partition)
         except RefusedError as refusal:
             self.refused[refusal.reason] += 1
             return None
@@ -89,7 +88,7 @@ class Intake:
         if self.chain.state.round.number != before:
             self._verifier.forget_before(before + 1)
             self._seen.pop(before, None)
-            self._sent.pop(before, None)
+            self.allowance.forget(before)
             waiting, self._next_round = self._next_round, []
             for event in waiting:
                 try:
@@ -110,7 +109,6 @@ class Intake:
         seen = self._seen.setdefault(event.round, set())
         require(event.digest not in seen, Refusal.DUPLICATE)
         seen.add(event.digest)
-        self._sent.setdefault(event.round, Counter())[event.sender, payload.topic] += 1
         if is_current:
             return [self._current(event)]
         self._next_round.append(event)
@@ -142,13 +140,6 @@ class Intake:
                 f"the committer has signed two different ledgers at entry {entry.height}"
             )
         raise RefusedError(Refusal.DUPLICATE)
-
-    def _require_allowance(self, event: Event[Any]) -> None:
-        party = self.chain.state.roster.parties.get(event.sender)
-        is_client = party is not None and party.role is Role.CLIENT
-        allowance = CLIENT_EVENTS_PER_ROUND if is_client else OTHER_EVENTS_PER_ROUND
-        sent = self._sent.get(event.round)
-        require(sent is None or sent[event.sender, event.payload.topic] < allowance, Refusal.FLOOD)
 
     def _require_fitting_vector(self, event: Event[Any]) -> None:
         state = self.chain.state

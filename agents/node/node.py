@@ -121,6 +121,8 @@ class Node:
                 topics.add(kind.topic)
             if self._vectors_travel and isinstance(agent, Client | Committer):
                 topics.add(Topic.COMMIT)
+            if isinstance(agent, Coordinator):
+                self.intake.allowance.is_strict = True
             if isinstance(agent, Committer):
                 self._relay = agent, (height := first_to_relay(made_at))
                 if not height:
@@ -136,8 +138,8 @@ class Node:
         if isinstance(content, VectorRef):
             for waiting in self._waiting_jobs.pop(content, []):
                 self._start_job(waiting)
-        topic = record.partition[0]
-        event = self.intake.screen(topic, content) if isinstance(content, bytes) else None
+        topic, index = record.partition
+        event = self.intake.screen(topic, content, index) if isinstance(content, bytes) else None
         self.bookmark.passed(record, event)
         if event is not None:
             if self._vectors_travel and (vector := vector_sent_with(event.payload)):

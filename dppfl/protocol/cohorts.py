@@ -41,13 +41,16 @@ class Partition:
             return [list(units)]
         present: list[list[Names]] = [[] for _ in self.cohorts]
         for unit in units:
-            present[self._place[unit[0]]].append(unit)
+            if all(name in self._place for name in unit):  # A revocation may overtake a seal.
+                present[self._place[unit[0]]].append(unit)
         pieces = map(self._piece_of, self.cohorts, present)
         return [piece for piece in pieces if not self.is_short(flattened(piece))]
 
     def _piece_of(self, cohort: Names, units: list[Names]) -> list[Names]:
         rest = set(cohort).difference(*units, self.not_started)
-        if rest and not self.may_split:
+        # Sealed now, the others would differ from the next seal by the newcomers alone.
+        awaits_newcomers = self.heads(self.not_started.intersection(cohort))
+        if awaits_newcomers or (rest and not self.may_split):
             return []
         lacking = self.crowd - self.heads(rest) if rest else 0
         while lacking > 0 and units:

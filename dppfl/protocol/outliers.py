@@ -13,11 +13,15 @@ _FEWEST_LENGTHS = 3  # Of two, either could be the odd one.
 
 def length_ratios(layout: Layout, sizes: Mapping[str, Sizes]) -> dict[str, tuple[float, ...]]:
     """Each part's length, in medians of the non-zero lengths. It is 0 where no median applies."""
-    medians = []
-    for index, part in enumerate(layout.parts):
+    floats = [index for index, part in enumerate(layout.parts) if part is not Part.INTEGERS]
+    found = {}
+    for index in floats:
         lengths = [length_of(own[index]) for own in sizes.values() if own[index]]
-        applies = part is not Part.INTEGERS and len(lengths) >= _FEWEST_LENGTHS
-        medians.append(statistics.median_low(lengths) if applies else None)
+        if len(lengths) >= _FEWEST_LENGTHS:
+            found[index] = statistics.median_low(lengths)
+    # A part that few clients change borrows another's, or it would have no limit at all.
+    borrowed = dict.fromkeys(floats, max(found.values(), default=0.0))
+    medians = [(borrowed | found).get(index) for index in range(len(layout.parts))]
     return {
         name: tuple(
             length_of(size) / median if median else 0.0

@@ -77,6 +77,7 @@ class DropReason(Reason):
     BENCHED = "benched"
     OUTLIER = "outlier"
     LONE_CHANGE = "lone_change"
+    NO_CHANGE = "no_change"
     # Worked out from the proofs.
     BAD_PROOF = "bad_proof"
     WRONG_MASK = "wrong_mask"
@@ -96,7 +97,7 @@ def _reasons(names: str) -> frozenset[DropReason]:
 
 GIVEN_BY_A_CLIENT = _reasons("task_error wrong_tensors not_finite out_of_range budget_spent")
 FOUND_BY_A_MEMBER = _reasons("bad_envelope bad_commitment too_many_announcements")
-RULED_OUT = _reasons("benched outlier lone_change cohort_incomplete")
+RULED_OUT = _reasons("benched outlier lone_change no_change cohort_incomplete")
 CHEATED = _reasons("bad_proof wrong_mask")
 SILENT = _reasons(
     "absent left_before_grouping left_before_upload left_before_regrouping left_before_proof"

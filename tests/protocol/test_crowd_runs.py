@@ -7,6 +7,8 @@ import pytest
 from core_tasks import Scripted, adding, run
 
 import dppfl
+from dppfl.agents.client import Client
+from dppfl.agents.coordinator import ready
 from dppfl.agents.jobs import proof_jobs, vector_jobs
 from dppfl.protocol.contract.entrants import update_of
 
@@ -136,3 +138,47 @@ def test_a_count_of_samples_stays_as_it_was_at_the_first_seal(tmp_path):
     result = run(task, tmp_path, clients=4, rounds=2, weighting="samples", **PATIENT)
     assert calls.count(0) == 2
     assert result.weights["w"].tolist() == [0.5, 2, 0]
+
+
+def failing(*clients, otherwise=moves):
+    return lambda context: [np.nan] * 3 if context.client in clients else otherwise(context)
+
+
+def test_a_client_that_changes_nothing_gives_way_first(tmp_path):
+    task = adding(failing(5, otherwise=lambda context: moves(context) * (context.client != 0)))
+    result = run(task, tmp_path, clients=6, crowd=3, **PATIENT)
+    assert result.rounds[0].clients == [1, 2, 3]
+
+
+def test_a_client_that_leaves_its_mates_no_cover_is_the_one_named(tmp_path):
+    task = adding(lambda context: moves(context) * (context.client != 0))
+    with pytest.raises(dppfl.RunError, match=r"client-0 \(no change\) blocked"):
+        run(task, tmp_path, clients=3, crowd=3, **PATIENT)
+
+
+def test_clients_that_block_in_turn_stop_the_run_too(tmp_path):
+    task = adding(lambda context: failing(context.round % 2)(context))
+    with pytest.raises(dppfl.RunError, match=r"client-1 \(not finite\) blocked"):
+        run(task, tmp_path, clients=4, **PATIENT)
+
+
+def test_a_part_that_one_client_changes_is_held_to_the_others_median(tmp_path):
+    def step(weights, context):
+        weights["running_mean"] += 1e30 * (context.client == 0)
+        return weights | {"w": weights["w"] + 1}
+
+    zeros = np.zeros(2, np.float32)
+    task = Scripted({"w": zeros, "running_mean": zeros}, step)
+    assert run(task, tmp_path, crowd=1, **PATIENT).rounds[0].dropped == {0: "outlier"}
+
+
+def test_a_hung_client_is_given_up_even_when_most_others_decline(tmp_path, monkeypatch):
+    announce = Client._announce
+    monkeypatch.setattr(ready, "LEAST_PATIENCE_S", 1)
+    monkeypatch.setattr(ready, "SLOWEST_RATIO", 0)
+    monkeypatch.setattr(
+        Client, "_announce", lambda self, done: self.name == "client-11" or announce(self, done)
+    )
+    result = run(adding(failing(*range(8))), tmp_path, clients=12, **PATIENT)
+    assert result.rounds[-1].clients == [8, 9, 10]
+    assert result.rounds[-1].dropped[11] == "too_slow"

@@ -1,5 +1,6 @@
 """Cohorts that only split, against the linear algebra that they are meant to defeat."""
 
+import dataclasses
 import itertools
 import random
 
@@ -129,3 +130,13 @@ def test_no_combination_of_seals_isolates_fewer_than_a_crowd(crowd, seed):
     hidden = [name for name in ever if name not in cohorts.exposed]
     fewest = smallest_isolated(seals, hidden)
     assert fewest == 1 if crowd == 1 else fewest >= crowd
+
+
+def test_a_cohort_that_awaits_a_newcomer_is_not_sealed_without_it():
+    joined = partition("ab", "de").with_newcomers(("n",), alone=False)
+    assert counted(dataclasses.replace(joined, not_started=frozenset("n")), "abde") == ""
+    assert counted(joined, "abden") == "abden"
+
+
+def test_a_group_with_a_revoked_client_is_passed_over():
+    assert counted(partition("abc", "def"), ["xab", "def"]) == "def"

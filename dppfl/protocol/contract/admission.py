@@ -1,7 +1,7 @@
 """Which clients a round may group and seal, and who is to blame when it may seal none."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace as changed
 
 from msgspec.structs import replace
@@ -29,15 +29,15 @@ def eligible(state: State, ready: Mapping[str, Sizes]) -> tuple[list[str], dict[
     # Whoever sits out beside an absent client shares its cohort from then on.
     fit.sort(key=lambda name: (standing.strikes.get(name, 0), -state.reputation(name), name))
     rested = [name for name in fit if standing.benched_through.get(name, 0) < state.round.number]
-    chosen, lone = sealable(state, [(name,) for name in rested], ready)
+    chosen, odd = sealable(state, [(name,) for name in rested], ready)
     if len(chosen) < state.quorum and len(rested) < len(fit):
         rested = fit
-        chosen, lone = sealable(state, [(name,) for name in rested], ready)
+        chosen, odd = sealable(state, [(name,) for name in rested], ready)
     reasons = (
         dict.fromkeys(ready, DropReason.OUTLIER)
         | dict.fromkeys(fit, DropReason.BENCHED)
         | dict.fromkeys(rested, DropReason.COHORT_INCOMPLETE)
-        | dict.fromkeys(lone, DropReason.LONE_CHANGE)
+        | odd
     )
     grouped = set(flattened(chosen))
     return sorted(grouped), {name: why for name, why in reasons.items() if name not in grouped}
@@ -55,28 +55,34 @@ def _is_outlier(state: State, sizes: Sizes, ratios: Sequence[float]) -> bool:
 
 def sealable(
     state: State, units: Sequence[Names], sizes: Mapping[str, Sizes]
-) -> tuple[list[Names], set[str]]:
-    """As many of these clients or groups as one seal may count, and the lone changers among them.
+) -> tuple[list[Names], dict[str, DropReason]]:
+    """As many of these clients or groups as one seal may count, and the odd ones out among them.
 
     A client hides only among those of its cohort that change the same part of the model.
     """
-    lone: set[str] = set()
+    odd: dict[str, DropReason] = {}
+    ranked = sorted(units, key=lambda unit: sum(sizes[name].count(None) for name in unit))
     while True:
-        pieces = state.partition.pieces(unit for unit in units if lone.isdisjoint(unit))
-        found = [name for piece in pieces for name in _lone_changers(state, piece, sizes)]
+        pieces = state.partition.pieces(unit for unit in ranked if odd.keys().isdisjoint(unit))
+        found = dict(each for piece in pieces for each in _odd_ones(state, flattened(piece), sizes))
         if not found:
             kept = {unit for piece in pieces for unit in piece}
-            return [unit for unit in units if unit in kept], lone
-        lone.update(found)
+            return [unit for unit in units if unit in kept], odd
+        odd |= found
 
 
-def _lone_changers(state: State, piece: Sequence[Names], sizes: Mapping[str, Sizes]) -> list[str]:
-    clients, lone = flattened(piece), []
+def _odd_ones(
+    state: State, clients: Names, sizes: Mapping[str, Sizes]
+) -> Iterator[tuple[str, DropReason]]:
+    """Where too few of them change a part: the minority, whichever side that is."""
     for of_part in zip(*(sizes[name] for name in clients), strict=True):
         changers = [name for name, size in zip(clients, of_part, strict=True) if size]
-        if state.partition.is_short(changers):
-            lone += changers
-    return lone
+        if not state.partition.is_short(changers):
+            continue
+        if 2 * len(changers) <= len(clients):
+            yield from ((name, DropReason.LONE_CHANGE) for name in changers)
+        else:
+            yield from ((name, DropReason.NO_CHANGE) for name in clients if name not in changers)
 
 
 def can_seal(state: State, clients: Iterable[str]) -> bool:

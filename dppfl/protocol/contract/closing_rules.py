@@ -198,7 +198,7 @@ def _after_skip(
     skips = old.skips_in_a_row + 1
     failures = old.failures_in_a_row + 1 if reason is SkipReason.EVERY_CLIENT_FAILED else 0
     blocking = admission.blockers(state, dropped) if reason is SkipReason.TOO_FEW_CLIENTS else ()
-    blockers = {name: old.blockers.get(name, 0) + 1 for name in blocking} or old.blockers
+    blockers = old.blockers | {name: old.blockers.get(name, 0) + 1 for name in blocking}
     ending = None
     if reason is SkipReason.BUDGET_SPENT:
         ending = Ending.BUDGET_SPENT

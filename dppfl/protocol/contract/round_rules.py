@@ -68,12 +68,12 @@ def split_wave(state: State, dropped: Collection[str]) -> tuple[tuple[Names, ...
     """The wave's groups that may be sealed, and its other live clients, with why they may not."""
     whole = whole_groups(state, dropped)
     sizes = {name: entrant.sizes for name, entrant in state.round.entrants.items()}
-    complete, lone = admission.sealable(state, whole, sizes)
+    complete, odd = admission.sealable(state, whole, sizes)
     broken = DropReason.COHORT_INCOMPLETE if state.rules.cohort_size else DropReason.ORPHANED
     reasons = (
         dict.fromkeys(state.group_of, broken)
         | dict.fromkeys(flattened(whole), DropReason.COHORT_INCOMPLETE)
-        | dict.fromkeys(lone, DropReason.LONE_CHANGE)
+        | odd
     )
     settled = {*flattened(complete), *dropped, *state.round.dropped}
     return tuple(complete), {name: why for name, why in reasons.items() if name not in settled}
