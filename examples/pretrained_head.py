@@ -29,7 +29,8 @@ def make_task(clients, seed=0):
     images = torch.tensor(digits.images / 8 - 1, dtype=torch.float32).unsqueeze(1)
     images = interpolate(images, size=32, mode="bilinear").expand(-1, 3, -1, -1)
     dataset = TensorDataset(images, torch.tensor(digits.target))
-    fractions = [0.1] + [0.9 / clients] * clients
+    fractions = [0.1] + [0.9 / clients] * (clients - 1)
+    fractions.append(1 - sum(fractions))  # torch refuses a total that rounds to over 1.
     validation, *sites = random_split(dataset, fractions, torch.Generator().manual_seed(seed))
     return dppfl.TorchTask(make_model, lambda index: sites[index], validation=validation)
 

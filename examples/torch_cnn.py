@@ -31,7 +31,8 @@ def make_task(clients, seed=0):
     digits = load_digits()
     images = torch.tensor(digits.images / 16, dtype=torch.float32).unsqueeze(1)
     dataset = TensorDataset(images, torch.tensor(digits.target))
-    fractions = [0.2] + [0.8 / clients] * clients
+    fractions = [0.2] + [0.8 / clients] * (clients - 1)
+    fractions.append(1 - sum(fractions))  # torch refuses a total that rounds to over 1.
     validation, *sites = random_split(dataset, fractions, torch.Generator().manual_seed(seed))
     return dppfl.TorchTask(make_model, lambda index: sites[index], validation=validation)
 
