@@ -49,7 +49,7 @@ def _is_outlier(state: State, sizes: Sizes, ratios: Sequence[float]) -> bool:
         return True
     counts = dict(zip(state.layout.parts, sizes, strict=False)).get(Part.INTEGERS)
     # The longest that a change within the range can be, once its length is rounded up.
-    longest = 2 * state.encoding.largest_integer_delta
+    longest = 2 * state.encoding.largest_delta
     return length_of(counts) > longest * math.sqrt(state.layout.parts.get(Part.INTEGERS, 0))
 
 

@@ -272,7 +272,7 @@ class State:
         if not rules.announces_lengths:
             return fixed
         field = fields_allowed(rules, self.layout)[0]
-        free = replace(fixed, field=field, largest_delta=rules.range or limits.MAX_CHANGE)
+        free = replace(fixed, field=field, largest_buffer_delta=rules.range or limits.MAX_CHANGE)
         if fit is None:
             return free
         field = COMPACT if fit.field_bits == COMPACT.bits else STANDARD

@@ -26,8 +26,8 @@ _BOUNDS_TO_SPARE = 4
 class Encoding:
     field: Field
     scales: tuple[int, ...]  # Each part's fractional bits.
-    largest_delta: float
-    largest_integer_delta: float
+    largest_delta: float  # Of a parameter or an integer. It is what stops a run that diverges.
+    largest_buffer_delta: float
 
 
 def encoding_for(rules: Rules, enrolled: int) -> Encoding:
