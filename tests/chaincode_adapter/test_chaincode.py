@@ -9,7 +9,7 @@ import json
 from contextlib import aclosing
 
 import pytest
-from ledger_history import STEPS, History, sealed
+from ledger_history import STEPS, CrowdHistory, History, ledger_on, sealed
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
@@ -177,6 +177,25 @@ async def test_a_skipped_round_names_no_aggregation(channel):
     record = round_record(channel, history)
     assert (record["outcome"], record["height"]) == ("skipped", 2)
     assert "aggregation" not in record
+
+
+async def test_a_seal_that_would_leave_under_a_crowd_outside_is_refused(channel):
+    history = CrowdHistory(clients=10, crowd=3)
+    async with ledger_on(channel, history.federation) as ledger:
+        await history.record(ledger, "genesis", "open", "group")
+        groups = history.state.round.waves[0]
+        broken = next(group for group in groups if len(group) == 2)
+        whole = [group for group in groups if group != broken]
+        with pytest.raises(RefusedError) as refused:
+            await ledger.submit(history.signed(history.seal_of(whole, broken[0])), history.vectors)
+        assert (refused.value.reason, await ledger.height()) == (Refusal.WRONG_GROUPING, 3)
+
+        *sealed_groups, beside = whole
+        lawful = history.signed(history.seal_of(sealed_groups, broken[0]))
+        await ledger.submit(history.accept(lawful), history.vectors)
+        await history.record(ledger, "commit")
+    (wait,) = round_record(channel, history)["waits"]
+    assert (set(wait["clients"]), wait["awaited"]) == (set(beside), [broken[0]])
 
 
 async def test_only_a_sound_commits_own_ranges_can_be_checked(channel, gateway):

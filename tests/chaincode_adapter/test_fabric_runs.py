@@ -114,9 +114,10 @@ async def test_deployed_agents_lose_nothing_when_nodes_die_in_mid_round(
 
     agents = {path.name: start(path.name) for path in root.iterdir() if path.name != "operator"}
     ledger, recorded = FabricLedger(fabric.settings("auditor"), federation), []
+    a_round = ["Open", "Group", "Fix", "Challenge", "Judge", "Seal", "Commit"]  # So few prove.
     try:
         async with asyncio.timeout(240), aclosing(ledger.decisions(0)) as following:
-            while len(recorded) < 1 + 4 * rounds:
+            while len(recorded) < 1 + len(a_round) * rounds:
                 recorded.append(event := parse(await anext(following)))
                 if not isinstance(event.payload, decisions.Seal):
                     continue
@@ -134,7 +135,7 @@ async def test_deployed_agents_lose_nothing_when_nodes_die_in_mid_round(
         await ledger.close()
 
     steps = [type(event.payload).__name__ for event in recorded]
-    assert steps == ["Genesis", *["Open", "Group", "Seal", "Commit"] * rounds]
+    assert steps == ["Genesis", *a_round * rounds]
     blocks = await read_history(fabric.settings(), federation)
     assert len(blocks.decisions) == len(recorded)
     # The mean of all four clients' steps, once for each round.

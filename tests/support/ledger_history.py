@@ -7,6 +7,7 @@ import os
 from contextlib import asynccontextmanager
 
 import numpy as np
+from msgspec.structs import replace
 
 from dppfl.identity.authority import Authority, new_key
 from dppfl.protocol.contract import closing_rules, round_rules
@@ -17,7 +18,7 @@ from dppfl.runtime.founding import standard_parties
 from dppfl.schemas.wire import decisions, events
 from dppfl.schemas.wire.envelope import Signer
 from dppfl.schemas.wire.primitives import OPERATOR, Role, TensorSpec
-from dppfl.schemas.wire.reasons import SkipReason
+from dppfl.schemas.wire.reasons import DropReason, SkipReason
 from dppfl.schemas.wire.rules import Deadlines, Rules
 
 STEPS = ("open", "group", "seal", "commit")
@@ -151,13 +152,48 @@ class History:
         return self.store(owner, self._random.integers(prime, size=length, dtype=np.uint64))
 
 
+class CrowdHistory(History):
+    """With the crowd rule, but no lengths or proofs, so that uploads may still be noise."""
+
+    def __init__(self, clients=9, crowd=3, **options):
+        super().__init__(clients, crowd=crowd, **options)
+
+    def genesis(self):
+        return replace(super().genesis(), cohorts=(tuple(self.clients),))
+
+    def seal_of(self, groups, absent):
+        """A seal of these groups, lawful or not, in a wave that `absent` has left."""
+        entrants = self.state.round.entrants
+        uploads = [
+            self.signed(events.Upload(entrants[name].announcement, self._noise(name)), name)
+            for group in groups
+            for name in group
+        ]
+        dropped = {absent: DropReason.LEFT_BEFORE_UPLOAD}
+        return decisions.Seal(uploads=tuple(uploads), dropped=dropped, groups=tuple(groups))
+
+
+def states_after(signed):
+    """The ledger's state after each of a federation's decisions."""
+    chain = None
+    for decision in signed:
+        chain = chain.extended(decision, Verifier()) if chain else Chain.begin(decision)
+        yield chain.state
+
+
+@asynccontextmanager
+async def ledger_on(channel, federation):
+    ledger = channel.ledger(federation)
+    try:
+        yield ledger
+    finally:
+        await ledger.close()
+
+
 @asynccontextmanager
 async def sealed(channel, **options):
     """A history and its ledger on a Fabric channel, with the first round ready to commit."""
     history = History(**options)
-    ledger = channel.ledger(history.federation)
-    try:
+    async with ledger_on(channel, history.federation) as ledger:
         await history.record(ledger, "genesis", "open", "group", "seal")
         yield history, ledger
-    finally:
-        await ledger.close()
