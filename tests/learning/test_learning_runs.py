@@ -5,16 +5,11 @@ from functools import partial
 
 import pytest
 import torch
-from learning_support import ROOT, average_rounds, blobs
+from learning_support import ROOT, average_rounds, blobs, run
 from safetensors.torch import load_model
 from torch import nn
 
 import dppfl
-
-
-def run(task, folder, **settings):
-    patient = {"silence": 60}
-    return dppfl.run(task, out=folder / "run", progress=False, deadlines=patient, **settings)
 
 
 @pytest.mark.parametrize(

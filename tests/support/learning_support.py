@@ -1,11 +1,14 @@
-"""Plain federated averaging, and small data sets, for the tests of tasks."""
+"""Plain federated averaging, small data sets and whole runs, for the tests of tasks."""
 
 import runpy
 from pathlib import Path
 
 import torch
+from audit_support import Run
+from ledger_history import states_after
 from torch.utils.data import TensorDataset
 
+import dppfl
 from dppfl.schemas.task import Context
 
 ROOT = Path(__file__).parents[2]
@@ -30,3 +33,19 @@ def same_weights(first, second):
     return first.keys() == second.keys() and all(
         first[name].tobytes() == second[name].tobytes() for name in first
     )
+
+
+def run(task, folder, **settings):
+    patient = {"silence": 60}
+    return dppfl.run(task, out=folder / "run", progress=False, deadlines=patient, **settings)
+
+
+def states_of(result):
+    """The ledger's state after each decision of a run."""
+    return list(states_after(event.raw for event in Run.at(result.out).decisions()))
+
+
+def field_bits(result):
+    """The field that each committed round took."""
+    records = {state.record.number: state.record for state in states_of(result) if state.record}
+    return [each.fit.field_bits for each in records.values() if each.outcome == "committed"]
