@@ -54,11 +54,11 @@ class EscrowRunner(PhaseRunner):
         ready = {name: event.payload.sizes for name, event in said.items() if name not in dropped}
         chosen, left_out = admission.eligible(state, ready)
         dropped |= left_out
-        charged = tuple(event.raw for event in said.values() if event.payload.privacy_spent)
+        sized = {name: event.raw for name, event in said.items() if event.payload.sizes}
         if len(chosen) < state.quorum:
-            return Skip(self._why_too_few(), dropped, charged)
+            return Skip(self._why_too_few(), dropped, tuple(sized.values()))
         if len(members) < state.rules.threshold:
-            return Skip(SkipReason.TOO_FEW_MEMBERS, dropped, charged)
+            return Skip(SkipReason.TOO_FEW_MEMBERS, dropped, tuple(sized.values()))
         rows = {name: self._announced[name].payload.willingness for name in chosen}
         return Group(
             members=members,
@@ -70,7 +70,7 @@ class EscrowRunner(PhaseRunner):
             ),
             groups=round_rules.groups_for(state, rows),
             dropped=dropped,
-            bystanders=tuple(event.raw for name, event in said.items() if name in dropped),
+            bystanders=tuple(raw for name, raw in sized.items() if name in dropped),
         )
 
     def _why_not_ready(self, client: str) -> DropReason | None:

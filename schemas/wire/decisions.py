@@ -68,7 +68,7 @@ class Open(Decision, tag="Open", frozen=True):
     member_keys: tuple[Signed, ...]
 
 
-class Group(Decision, tag="Group", frozen=True, kw_only=True):
+class Group(Decision, tag="Group", frozen=True, kw_only=True, omit_defaults=True):
     """Wave 0: it fixes the round's members, commitments and weights."""
 
     topic, roles = Topic.GROUP, (Role.COORDINATOR,)
@@ -78,7 +78,7 @@ class Group(Decision, tag="Group", frozen=True, kw_only=True):
     receipts: tuple[Signed, ...]
     groups: Groups
     dropped: Dropped
-    bystanders: tuple[Signed, ...] = ()  # The announcements of clients that are not grouped.
+    bystanders: tuple[Signed, ...] = ()  # With lengths: the announcements that are not grouped.
 
 
 class Fix(Decision, tag="Fix", frozen=True, kw_only=True):
@@ -134,12 +134,12 @@ class Seal(Decision, tag="Seal", frozen=True, kw_only=True):
     groups: Groups  # The complete groups of all waves.
 
 
-class Skip(Decision, tag="Skip", frozen=True):
+class Skip(Decision, tag="Skip", frozen=True, omit_defaults=True):
     topic, roles = Topic.SEAL, (Role.COORDINATOR,)
 
     reason: SkipReason
     dropped: Dropped
-    bystanders: tuple[Signed, ...] = ()  # Before any `Group`: the private clients' announcements.
+    bystanders: tuple[Signed, ...] = ()  # The same, if the round has no `Group`.
 
 
 class Gate(Frozen, frozen=True):
@@ -208,14 +208,14 @@ class Safeguard(Order, tag="Safeguard", frozen=True):
     proofs: bool
 
 
-class Enrol(Order, tag="Enrol", frozen=True):
+class Enrol(Order, tag="Enrol", frozen=True, omit_defaults=True):
     """Adds clients from the next round on, as a new cohort."""
 
     certificates: Annotated[tuple[bytes, ...], Meta(min_length=1)]
     alone: bool = False  # Even if they are too few to hide among each other.
 
 
-class Revoke(Order, tag="Revoke", frozen=True):
+class Revoke(Order, tag="Revoke", frozen=True, omit_defaults=True):
     client: Name
     others: tuple[Name, ...] = ()
     alone: bool = False  # Even if that exposes the leavers, or those whom they leave behind.

@@ -53,14 +53,14 @@ class Heartbeat(Payload, tag="Heartbeat", frozen=True):
     topic, roles = Topic.HEARTBEAT, (Role.CLIENT, Role.MEMBER)
 
 
-class MemberKey(Payload, tag="MemberKey", frozen=True):
+class MemberKey(Payload, tag="MemberKey", frozen=True, omit_defaults=True):
     topic, roles = Topic.OPEN, (Role.MEMBER,)
 
     round_key: PublicKey
     nonce_hashes: tuple[Digest, ...] = ()  # One for each wave, if the rules allow proofs.
 
 
-class Announcement(Payload, tag="Announcement", frozen=True):
+class Announcement(Payload, tag="Announcement", frozen=True, omit_defaults=True):
     """The part of `Ready` that the group decision carries. Its digest names the attempt."""
 
     topic, roles = Topic.READY, (Role.CLIENT,)

@@ -182,3 +182,10 @@ def test_a_hung_client_is_given_up_even_when_most_others_decline(tmp_path, monke
     result = run(adding(failing(*range(8))), tmp_path, clients=12, **PATIENT)
     assert result.rounds[-1].clients == [8, 9, 10]
     assert result.rounds[-1].dropped[11] == "too_slow"
+
+
+def test_a_buffer_too_huge_for_the_wide_field_is_refused(tmp_path):
+    start = {"w": np.zeros(1, np.float32), "running_var": np.ones(2, np.float32)}
+    task = Scripted(start, lambda weights, _: weights | {"running_var": np.float32([1e15, 0.9])})
+    with pytest.raises(dppfl.RunError, match="'running_var' changed by more than"):
+        run(task, tmp_path, **PATIENT)

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from dppfl.protocol.cohorts import flattened
 from dppfl.protocol.contract.state import Names, Standing, State, Wait
 from dppfl.protocol.model.encoding import length_of
-from dppfl.protocol.model.layout import Part
 from dppfl.protocol.outliers import length_ratios
 from dppfl.schemas.wire.events import Sizes
 from dppfl.schemas.wire.primitives import Role
@@ -44,13 +43,12 @@ def eligible(state: State, ready: Mapping[str, Sizes]) -> tuple[list[str], dict[
 
 
 def _is_outlier(state: State, sizes: Sizes, ratios: Sequence[float]) -> bool:
-    """Counts differ too much for a median, so they have only the range check."""
-    if max(ratios, default=0) > (state.standing.outlier_ratio or math.inf):
-        return True
-    counts = dict(zip(state.layout.parts, sizes, strict=False)).get(Part.INTEGERS)
-    # The longest that a change within the range can be, once its length is rounded up.
-    longest = 2 * state.encoding.largest_delta
-    return length_of(counts) > longest * math.sqrt(state.layout.parts.get(Part.INTEGERS, 0))
+    # Rounding up and blurring take an honest length to under three times the true one.
+    is_out_of_range = any(
+        length_of(size) > 3 * math.sqrt(values) * state.encoding.range_of(part)
+        for (part, values), size in zip(state.layout.parts.items(), sizes, strict=False)
+    )
+    return is_out_of_range or max(ratios, default=0) > (state.standing.outlier_ratio or math.inf)
 
 
 def sealable(

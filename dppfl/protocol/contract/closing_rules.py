@@ -184,7 +184,7 @@ def skip(state: State, event: Event[Skip], verifier: Verifier) -> Writes:
     require(known, Refusal.BAD_STATEMENT, "an unknown client is dropped")
     dropped = with_dropped(state, decision.dropped)
     announced = verifier.one_each(state, decision.bystanders, Announcement)
-    standing = with_spending(state, {name: said.payload for name, said in announced.items()}, ())
+    standing = with_spending(state, {name: said.payload for name, said in announced.items()})
     if is_a_wait:
         require(state.partition.not_started, Refusal.WRONG_STEP, "there are no newcomers")
     else:

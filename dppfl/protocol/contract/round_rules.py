@@ -123,13 +123,11 @@ def group(state: State, event: Event[Group], verifier: Verifier) -> Writes:
         dropped=dropped,
         proves=state.standing.proofs_on,
     )
-    standing = with_spending(state, said, announced)
+    standing = with_spending(state, said)
     return {"round": grouped} | ({} if standing == state.standing else {"standing": standing})
 
 
-def with_spending(
-    state: State, said: Mapping[str, Announcement], grouped: Collection[str]
-) -> Standing:
+def with_spending(state: State, said: Mapping[str, Announcement]) -> Standing:
     """Recorded before any upload, and for bystanders too: announced lengths tell of an update."""
     old = state.standing
     spent = {name: a.privacy_spent for name, a in said.items() if a.privacy_spent}
@@ -137,8 +135,7 @@ def with_spending(
     if not (state.charter.terms.records_accounts and said):
         return standing
     orders = {name: a.privacy_order for name, a in said.items() if a.privacy_order}
-    shown = said if state.rules.announces_lengths else grouped
-    unprotected = dict.fromkeys((name for name in shown if name not in spent), UNPROTECTED)
+    unprotected = dict.fromkeys((name for name in said if name not in spent), UNPROTECTED)
     return replace(standing, privacy_orders=(old.privacy_orders or {}) | orders | unprotected)
 
 

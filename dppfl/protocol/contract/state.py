@@ -11,7 +11,7 @@ from msgspec import UNSET, UnsetType
 
 from dppfl.protocol.cohorts import Partition
 from dppfl.protocol.model import Layout
-from dppfl.protocol.model.encoding import Encoding, encoding_for, fields_allowed
+from dppfl.protocol.model.encoding import BUFFER_RANGE_RATIO, Encoding, encoding_for, fields_allowed
 from dppfl.protocol.model.mean import MOMENT_ROWS
 from dppfl.protocol.reputation import STARTING_REPUTATION
 from dppfl.protocol.secure_sum.challenge import NonceScope
@@ -21,7 +21,7 @@ from dppfl.protocol.secure_sum.proofs import ProofScope
 from dppfl.protocol.secure_sum.shares import Wave
 from dppfl.protocol.secure_sum.sketch import Sketch
 from dppfl.protocol.secure_sum.sums import vector_bytes
-from dppfl.schemas import formats, limits
+from dppfl.schemas import formats
 from dppfl.schemas.wire.decisions import NO_TERMS, Terms
 from dppfl.schemas.wire.envelope import unpack
 from dppfl.schemas.wire.events import Sizes
@@ -272,7 +272,8 @@ class State:
         if not rules.announces_lengths:
             return fixed
         field = fields_allowed(rules, self.layout)[0]
-        free = replace(fixed, field=field, largest_buffer_delta=rules.range or limits.MAX_CHANGE)
+        widest = rules.range or BUFFER_RANGE_RATIO * fixed.largest_delta
+        free = replace(fixed, field=field, largest_buffer_delta=widest)
         if fit is None:
             return free
         field = COMPACT if fit.field_bits == COMPACT.bits else STANDARD

@@ -18,6 +18,8 @@ from dppfl.schemas.wire.rules import Rules
 FRACTIONAL_BITS = 30
 FEWEST_FRACTIONAL_BITS = 8
 FINEST_SCALE = 60
+# Past this, even the wide field would round away the small values beside a buffer's huge ones.
+BUFFER_RANGE_RATIO = 2**14
 # Room beside the peaks: for a sketch not to wrap, and for an update somewhat over its bound.
 _BOUNDS_TO_SPARE = 4
 
@@ -28,6 +30,9 @@ class Encoding:
     scales: tuple[int, ...]  # Each part's fractional bits.
     largest_delta: float  # Of a parameter or an integer. It is what stops a run that diverges.
     largest_buffer_delta: float
+
+    def range_of(self, part: Part) -> float:
+        return self.largest_buffer_delta if part is Part.BUFFERS else self.largest_delta
 
 
 def encoding_for(rules: Rules, enrolled: int) -> Encoding:

@@ -17,6 +17,8 @@ _STEPS_IN_A_CHANGE = 256  # The error of rounding is then about a thousandth of 
 # One buffer can hold the variances of salaries and of fractions, so its typical change says
 # little. This step is below the 1e-5 that BatchNorm adds to a variance.
 _COARSEST_BUFFER_STEP = 2.0**-17
+# A change this small beside its tensor is rounding noise, as in a bias that BatchNorm cancels.
+_FAINT_CHANGE = 2.0**-20
 
 
 class _Change(NamedTuple):
@@ -50,6 +52,8 @@ def _change_of(local: Model, base: Model, index: int, may_be_blurred: bool) -> _
     step = max(length / root / _STEPS_IN_A_CHANGE, spacing / 16)
     if kind is Part.BUFFERS:
         step = min(step, _COARSEST_BUFFER_STEP)
+    elif peak <= (faint := largest * _FAINT_CHANGE):
+        step = max(step, faint)
     if may_be_blurred:
         length, peak = length + min(length, root * spacing / 2), peak + min(peak, spacing / 2)
     return _Change(length, peak, step)

@@ -46,8 +46,7 @@ def check_update(trained: object, base: Model, encoding: Encoding, room: Model) 
         # The extremes nearly always settle it, and spare a pass over the differences.
         # Whole numbers past 2^53 are only roughly known as floats.
         reach = max(high - base_low, base_high - low)
-        is_buffer = layout.kinds[index] is Part.BUFFERS
-        largest = encoding.largest_buffer_delta if is_buffer else encoding.largest_delta
+        largest = encoding.range_of(layout.kinds[index])
         if reach <= largest and max(-low, high) < 2**52:
             continue
         if _largest_change(local.flat[index], base.flat[index]) > largest:

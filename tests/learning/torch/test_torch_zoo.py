@@ -10,8 +10,6 @@ import dppfl
 from dppfl.learning.torch.data.batches import move
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-# Each has a bias that only rounding errors move, and so asks for a very fine step.
-MAY_TAKE_THE_WIDE_FIELD = ("lazy_layers_after_one_batch", "triplets")
 pytestmark = pytest.mark.filterwarnings("ignore")  # Deprecations of what people still use.
 
 
@@ -42,7 +40,7 @@ def test_it_learns_and_the_saved_model_scores_what_was_reported(name, tmp_path):
     settings = {"clients": 3, "rounds": 2, "proximal_mu": 0.01, "deadlines": {"silence": 60}}
     result = dppfl.run(task, out=tmp_path / "run", progress=False, **settings)
     assert [len(each.clients) for each in result.rounds] == [3, 3]
-    assert field_bits(result) == [31, 31] or name in MAY_TAKE_THE_WIDE_FIELD
+    assert field_bits(result) == [31, 31]
     assert result.accuracy > task.evaluate(task.initial_weights())
 
     model = make_model()
