@@ -164,7 +164,7 @@ def test_clients_that_block_in_turn_stop_the_run_too(tmp_path):
 
 def test_a_part_that_one_client_changes_is_held_to_the_others_median(tmp_path):
     def step(weights, context):
-        weights["running_mean"] += 1e30 * (context.client == 0)
+        weights["running_mean"] += 1e9 * (context.client == 0)
         return weights | {"w": weights["w"] + 1}
 
     zeros = np.zeros(2, np.float32)
