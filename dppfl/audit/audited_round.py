@@ -4,9 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
+from dppfl.audit.verdict import Finding
 from dppfl.protocol.contract.state import Names, Round, RoundRecord, State
 from dppfl.schemas.wire.decisions import Gate
-from dppfl.schemas.wire.phases import PHASES, PROOF_STAGES, phases_of
+from dppfl.schemas.wire.phases import PHASES, PROOF_STAGES, PROVE, UPLOAD, phases_of
 from dppfl.schemas.wire.primitives import VectorRef
 from dppfl.schemas.wire.topics import Topic
 
@@ -30,6 +33,13 @@ class TimedEvent(NamedTuple):
     detail: str
 
 
+class Split(Struct, frozen=True):
+    """A cohort that a seal has parted for good."""
+
+    sealed: Names
+    rest: Names
+
+
 @dataclass
 class AuditedRound:
     number: int  # 0 is the genesis.
@@ -39,8 +49,12 @@ class AuditedRound:
     head: bytes = b""  # Of the chain, with the round's last decision.
     record: RoundRecord | None = None  # None for the genesis, and for a round still open.
     model_check: ModelCheck | None = None  # None unless the round committed.
+    proof_check: ModelCheck | None = None  # Of its findings from proofs, if it has any.
+    failure_check: ModelCheck | None = None  # Of a seal that failed, if its mask sums are given.
+    unconfirmed_sums: list[Finding] = field(default_factory=list)
+    splits: list[Split] = field(default_factory=list)
     missing_events: int = 0  # Named by its decisions. The bytes and the timeline lack them.
-    gate: Gate | None = None  # With cohorts: the hold-out scores, one for each of `pools`.
+    gate: Gate | None = None  # With the gate: the hold-out scores, one for each of `pools`.
     pools: tuple[Names, ...] = ()
     timeline: list[TimedEvent] = field(default_factory=list)  # In order of time.
     bytes_sent: Counter[Topic] = field(default_factory=Counter)  # Authentic events, with vectors.
@@ -55,6 +69,8 @@ class AuditedRound:
         """
         at = {m.kind: m.sent_ms for m in self.timeline if m.standing != "unnamed"}
         closed = at.get("Commit") or at.get("Skip") or at.get("Abandon")
+        if self.record and self.record.failure:
+            closed = at["Halt"]
         seconds, start = {}, self.began_ms
         for stage in dict.fromkeys(p.stage for p in PHASES if p.stage not in PROOF_STAGES):
             *earlier, last = phases = phases_of(stage)
@@ -67,21 +83,17 @@ class AuditedRound:
                 seconds[phase.name], start = (ended - start) / 1e3, ended
             if decision not in at:
                 break
-        if Topic.UPLOAD in seconds and (proving := self._proving_seconds()):
-            seconds[Topic.PROOF.value] = min(proving, seconds[Topic.UPLOAD])
-            seconds[Topic.UPLOAD.value] -= seconds[Topic.PROOF]
-        return seconds
+        if UPLOAD.name in seconds and "Fix" in at:  # Waves take turns at the two.
+            seconds[PROVE.name] = min(self._proving_seconds(), seconds[UPLOAD.name])
+            seconds[UPLOAD.name] = round(seconds[UPLOAD.name] - seconds[PROVE.name], 3)
+        return {phase.name: seconds[phase.name] for phase in PHASES if phase.name in seconds}
 
     def _proving_seconds(self) -> float:
         """From each wave's `Fix` to the decision that ends the wave."""
         total_ms, fixed_ms = 0, None
-        for timed in self.timeline:
-            if timed.standing == "recorded" and timed.kind == "Fix":
+        for timed in (each for each in self.timeline if each.standing == "recorded"):
+            if timed.kind == "Fix":
                 fixed_ms = timed.sent_ms
-            elif (
-                timed.standing == "recorded"
-                and timed.kind in ("Regroup", "Seal", "Skip")
-                and fixed_ms
-            ):
+            elif timed.kind in ("Regroup", "Seal", "Skip") and fixed_ms is not None:
                 total_ms, fixed_ms = total_ms + timed.sent_ms - fixed_ms, None
         return total_ms / 1e3

@@ -129,6 +129,7 @@ class FolderAudit:
     def _round_closed(self, audited: AuditedRound) -> None:
         if audited.number == 0:
             self._check_genesis_file(audited)
+            self._check_proof_file(audited.state)
         if self.recompute:
             self._check_unused_vectors(audited)
             self._vectors.forget_before(audited.number)
@@ -149,6 +150,11 @@ class FolderAudit:
         if link(NO_HEAD, 0, genesis) != audited.head:
             detail = "the file differs from the ledger's first decision"
             raise FailedAuditError(Finding("replaced_event", detail, place=path.name))
+
+    def _check_proof_file(self, state: State) -> None:
+        path = topic_path(self.folder.log, Topic.PROOF)
+        if state.rules.may_prove and not path.is_file():
+            self._verdict.lack_file(str(path.relative_to(self.folder.root)))
 
     def _check_unused_vectors(self, audited: AuditedRound) -> None:
         """No model rests on these. Their names give their digests, so damage still shows."""

@@ -59,7 +59,7 @@ def read_log(
         path = topic_path(folder.log, topic)
         name = str(path.relative_to(folder.root))
         if not path.is_file():
-            if topic is not Topic.PROOF:  # 0.1.0 had none. Evidence that is lost shows as such.
+            if topic is not Topic.PROOF:  # Only the genesis tells whether a run has one.
                 verdict.lack_file(name)
             continue
         try:

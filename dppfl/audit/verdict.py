@@ -84,6 +84,9 @@ class RoundSet:
         return f"round{'s' * (len(self) != 1)} {', '.join(spans)}{more}"
 
 
+Faults = dict[str, dict[str, RoundSet]]  # By party and fault.
+
+
 @dataclass
 class Tally:
     """What became of the log's records."""
@@ -120,11 +123,18 @@ class Verdict:
     recomputed: RoundSet = field(default_factory=RoundSet)
     digests_only: RoundSet = field(default_factory=RoundSet)  # Pruned.
     lacking_vectors: RoundSet = field(default_factory=RoundSet)
-    unchecked_proofs: RoundSet = field(default_factory=RoundSet)
+    rechecked_proofs: RoundSet = field(default_factory=RoundSet)
+    unchecked_proofs: RoundSet = field(default_factory=RoundSet)  # Uploads or evidence are gone.
+    disputed_proofs: RoundSet = field(default_factory=RoundSet)  # Skipped: holders disagreed.
+    # Seals that failed, whether the ledger then abandoned them or halted.
+    rechecked_failures: RoundSet = field(default_factory=RoundSet)
+    unchecked_failures: RoundSet = field(default_factory=RoundSet)
     skipped: RoundSet = field(default_factory=RoundSet)
-    abandoned: RoundSet = field(default_factory=RoundSet)
+    abandoned: RoundSet = field(default_factory=RoundSet)  # By the operator.
+    failed_seals: RoundSet = field(default_factory=RoundSet)  # Abandoned by the ledger itself.
     unconfirmed_sums: list[Finding] = field(default_factory=list)
-    misbehaviour: dict[str, dict[str, RoundSet]] = field(default_factory=dict)  # By party, fault.
+    misbehaviour: Faults = field(default_factory=dict)
+    proved_cheats: Faults = field(default_factory=dict)  # Those of them that rechecked proofs show.
     cohort_rejected: dict[str, RoundSet] = field(default_factory=dict)  # By client.
     events: Tally = field(default_factory=Tally)
     unused_vectors: int = 0  # Stored, and named by no decision.
@@ -153,6 +163,11 @@ class Verdict:
         return self.chain.state.standing.ending if self.chain and is_known else None
 
     @property
+    def exposed(self) -> tuple[str, ...]:
+        """All whom an order with `--alone` has singled out."""
+        return self.chain.state.roster.exposed if self.chain else ()
+
+    @property
     def is_whole_so_far(self) -> bool:
         """Whether all that the ledger names was there and sound, though the run may be going."""
         return self.reads_vectors and not (self.failure or self.lacks_named)
@@ -160,8 +175,9 @@ class Verdict:
     def fail(self, finding: Finding) -> None:
         self.failure = self.failure or finding
 
-    def blame(self, party: str, fault: str, round: int) -> None:
-        self.misbehaviour.setdefault(party, {}).setdefault(fault, RoundSet()).add(round)
+    def blame(self, party: str, fault: str, round: int, *, proved: bool = False) -> None:
+        for faults in (self.misbehaviour, self.proved_cheats) if proved else (self.misbehaviour,):
+            faults.setdefault(party, {}).setdefault(fault, RoundSet()).add(round)
 
     def lack(self, finding: Finding) -> None:
         self.missing_count += 1

@@ -1,12 +1,17 @@
 """The words for what the crowd rule costs: at the founding, while a run waits, and if it stops."""
 
+from collections.abc import Collection
+
+from dppfl.protocol.cohorts import ExposureError
 from dppfl.protocol.contract import admission
 from dppfl.protocol.contract.closing_rules import BLOCKED_ROUNDS_TO_STOP
 from dppfl.protocol.contract.state import State
-from dppfl.report.words import some_of
+from dppfl.report.words import plural, some_names
+from dppfl.schemas.wire.phases import Stage
+from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import DropReason, Ending
+from dppfl.schemas.wire.rules import FEWEST_CLIENTS
 
-_NAMES_SHOWN = 6
 _REMEDIES = {
     DropReason.OUTLIER: "Check its data and learning rate, or raise `outlier_ratio`",
     DropReason.LONE_CHANGE: "It changes a part of the model that the others leave as it is",
@@ -16,51 +21,154 @@ _REMEDIES = {
 }
 
 
+def promise_of_the_crowd(state: State) -> str:
+    """What someone who reads the whole log can learn by adding and subtracting its sums."""
+    rules = state.rules
+    if rules.cohort_size:
+        return "Only whole cohorts are counted, so each client hides in its cohort's sum."
+    if not rules.keeps_crowds:
+        return "With crowd = 1, subtracting rounds with dropouts can reveal a client's update."
+    exposed = state.roster.exposed
+    but = f" but {some_names(exposed)}, whom an order exposed" if exposed else ""
+    return (
+        f"Clients are counted in cohorts of at least {rules.crowd} (crowd = {rules.crowd}), so"
+        f" subtracting rounds singles out nobody{but}."
+    )
+
+
+def cohorts_in(state: State) -> str:
+    sizes = sorted(map(len, state.roster.cohorts))
+    if not sizes:
+        return "none (crowd = 1)" if not state.rules.keeps_crowds else "none"
+    span = f"{sizes[0]:,}" if sizes[0] == sizes[-1] else f"{sizes[0]:,} to {sizes[-1]:,}"
+    rule = (
+        "fixed by the hold-out gate" if state.rules.cohort_size else f"crowd = {state.rules.crowd}"
+    )
+    return f"{len(sizes):,} of {span} client{'s' * (sizes[-1] > 1)} ({rule})"
+
+
 def price_of_the_crowd(state: State) -> str:
     """For a run's first lines."""
-    crowd, clients, quorum = state.partition.crowd, len(state.clients), state.quorum
-    if not state.rules.keeps_crowds:
-        if state.rules.cohort_size:
-            return "Only whole cohorts are counted, so each client hides among its cohort."
-        return "With crowd = 1, subtracting rounds with dropouts can reveal a client's update."
-    if state.rules.cohort_size:
-        price = "only whole cohorts are counted"
-    elif clients < crowd + max(crowd, quorum):
-        price = f"every round needs all {clients}"
-    elif clients < 2 * max(crowd, quorum):
-        price = f"after a dropout, every round may need a particular {max(crowd, quorum)} of them"
-    else:
-        price = "when one drops out, a few others sit the round out with it"
+    rules, promise = state.rules, promise_of_the_crowd(state)
+    if not (rules.keeps_crowds or rules.cohort_size):
+        return promise
+    clients = len(state.clients)
+    said = f"{promise} The price: {_price(state)}."
+    without_crowds = rules.min_clients or max(FEWEST_CLIENTS, clients // 2 + 1)
+    if rules.cohort_size or without_crowds >= clients:
+        return said
     return (
-        f"Each client hides among at least {crowd} (crowd = {crowd}), so {price}. With crowd = 1"
-        " any majority would do, but subtracting rounds could reveal a client's update."
+        f"{said} With crowd = 1, any {without_crowds:,} would do, but subtracting rounds could"
+        " reveal a client's update."
     )
+
+
+def _price(state: State) -> str:
+    clients, crowd, quorum = len(state.clients), state.partition.crowd, state.quorum
+    needed = _always_needed(state)
+    if len(needed) == clients:
+        return f"every round needs all {clients:,} clients"
+    if needed:
+        return f"every round needs {some_names(needed)}"
+    if state.rules.cohort_size:
+        return "when a client drops out, the rest of its cohort sits the round out"
+    price = "when a client drops out, a few others sit the round out with it"
+    # A cohort too small to split again is lost whole with any one of its clients.
+    largest_whole = min(2 * crowd - 1, clients - crowd)
+    if len(state.roster.cohorts) > 1 or clients - largest_whole >= quorum:
+        return price
+    few = quorum if clients == crowd + quorum and quorum < 2 * crowd else "few"
+    return f"{price}, and every later round may then need a particular {few}"
+
+
+def _always_needed(state: State) -> list[str]:
+    """The clients without any one of whom there is no lawful seal."""
+    partition = state.partition
+    pieces = [
+        [name for (name,) in piece] for piece in partition.pieces((n,) for n in state.clients)
+    ]
+    to_spare = sum(map(len, pieces)) - state.quorum
+    needed = []
+    for piece in pieces:
+        splits = partition.may_split and partition.heads(piece) >= 2 * partition.crowd
+        if (partition.crowd if splits else len(piece)) > to_spare:
+            needed += piece
+    return needed
+
+
+def silent_clients(state: State) -> list[str]:
+    """Those for whom the round waits. Before the first, the ledger cannot tell who has started."""
+    is_opening = state.round.stage is Stage.OPENING and not state.standing.ending
+    return admission.awaited_to_open(state) if is_opening and state.record else []
 
 
 def why_it_waits(state: State) -> str | None:
     """While a round does not open for want of silent clients."""
-    if not (silent := admission.awaited_to_open(state)) or state.standing.ending:
+    if not (silent := silent_clients(state)):
         return None
+    has, agents = ("has", "its agent") if len(silent) == 1 else ("have", "their agents")
     return (
-        f"No lawful seal is possible without {some_of(silent, _NAMES_SHOWN)}, so nobody trains."
-        " Start the missing agents, or remove them with `dppfl revoke`."
+        f"{some_names(silent)} {has} been silent, and the others cannot be counted alone, so nobody"
+        f" trains. Start {agents}, or {_way_without(state, silent)}."
     )
 
 
 def why_it_stopped(state: State) -> str | None:
     """For the endings that the crowd rule brings about."""
-    standing = state.standing
-    if standing.ending is Ending.TOO_FEW_CLIENTS_LEFT:
+    if state.standing.ending is Ending.TOO_FEW_CLIENTS_LEFT:
+        parties = state.roster.parties.items()
+        clients = {name: party.revoked for name, party in parties if party.role is Role.CLIENT}
+        revoked = [name for name, is_revoked in clients.items() if is_revoked]
+        left = plural(len(clients) - len(revoked), "client")
         return (
-            "The clients that are left cannot make a lawful seal."
-            " Add more with `dppfl enrol`, and then go on with `dppfl amend`."
+            f"Without {some_names(revoked)}, whom the operator revoked, no round can count the"
+            f" {left} left. Add more with `dppfl enrol`, and then go on with `dppfl amend`."
         )
-    if standing.ending is not Ending.BLOCKED or state.record is None:
+    if state.standing.ending is not Ending.BLOCKED:
         return None
-    blocking = [name for name, n in standing.blockers.items() if n >= BLOCKED_ROUNDS_TO_STOP]
-    reasons = [state.record.dropped[name] for name in blocking]
-    named = [f"{name} ({why.words})" for name, why in zip(blocking, reasons, strict=True)]
+    blocking = blocking_clients(state)
+    named = some_names(f"{name} ({why.words})" for name, why in blocking.items())
+    cause = next(filter(None, map(_REMEDIES.get, blocking.values())), "Its own log gives the cause")
     return (
-        f"{some_of(named, _NAMES_SHOWN)} blocked {BLOCKED_ROUNDS_TO_STOP} rounds: the others cannot"
-        f" make a lawful seal alone. {_REMEDIES.get(reasons[0], 'Its own log gives the cause')}."
+        f"{named or 'A client'} blocked {BLOCKED_ROUNDS_TO_STOP} rounds: the others cannot be"
+        f" counted alone. {cause}."
     )
+
+
+def blocking_clients(state: State) -> dict[str, DropReason]:
+    """Of a run that has ended as blocked. An order since then may have cleared their counts."""
+    if state.standing.ending is not Ending.BLOCKED or state.record is None:
+        return {}
+    dropped, counts = state.record.dropped, state.standing.blockers
+    names = [name for name, rounds in counts.items() if rounds >= BLOCKED_ROUNDS_TO_STOP]
+    return {name: dropped[name] for name in names or admission.blockers(state, dropped)}
+
+
+def how_to_go_on(state: State, *, is_trial: bool) -> str | None:
+    """For a run that has ended as blocked, once the cause is known."""
+    if state.standing.ending is not Ending.BLOCKED:
+        return None
+    if is_trial:
+        return "Put that right, and run it again with --out and this folder."
+    if not (left := [name for name in blocking_clients(state) if name in state.clients]):
+        return "Go on with `dppfl amend`."
+    return f"Put that right, or {_way_without(state, left)}. Then go on with `dppfl amend`."
+
+
+def _way_without(state: State, names: Collection[str]) -> str:
+    """The order that would let the run go on without these clients."""
+    enrol, them = "add clients with `dppfl enrol`", "it" if len(names) == 1 else "them"
+    if state.rules.cohort_size:  # The gate's cohort that loses a client is never counted again.
+        return enrol
+    partition, sealed = state.partition, state.roster.counts
+    try:
+        after = partition.without(names, sealed, alone=False)
+        order = "`dppfl revoke`"
+    except ExposureError:
+        after = partition.without(names, sealed, alone=True)
+        exposed = some_names(after.exposed - partition.exposed)
+        order = f"`dppfl revoke --alone`, which exposes {exposed}"
+    staying = [(name,) for name in state.clients if name not in names]
+    if sum(map(len, after.pieces(staying))) < state.rules.quorum(len(staying)):
+        return enrol
+    return f"remove {them} with {order}"

@@ -13,14 +13,13 @@ import jinja2
 
 from dppfl.audit.audited_round import MODEL_CHECKS
 from dppfl.audit.verdict import RoundSet, Verdict
-from dppfl.protocol.contract.state import State
-from dppfl.report import charts
+from dppfl.protocol.contract.state import Names, State
+from dppfl.report import charts, crowds, round_words, verdict_text
 from dppfl.report.rounds import RunHistory, Spread
 from dppfl.report.script_data import KINDS, REASONS, script_data
 from dppfl.report.summary import RunSummary, all_clients
-from dppfl.report.verdict_text import model_role, refusals, where_it_stands, without_epsilon
-from dppfl.report.words import duration, plural, size, some_of, table_schema
-from dppfl.schemas.wire.phases import PHASES
+from dppfl.report.words import duration, medians, plural, size, some_of, table_schema
+from dppfl.schemas.wire.phases import PHASES, PROVE
 from dppfl.schemas.wire.reasons import DropReason
 from dppfl.schemas.wire.topics import Topic
 
@@ -31,6 +30,7 @@ MOST_NAMED_ROWS = 40
 
 _TRAFFIC = {
     Topic.UPLOAD: "uploads",
+    Topic.PROOF: "proofs",
     Topic.RECOVER: "mask sums",
     Topic.COMMIT: "models",
     Topic.LEDGER: "ledger",
@@ -56,7 +56,13 @@ def as_page(title: str, history: RunHistory, verdict: Verdict) -> str:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.filters.update(
-        duration=duration, plural=plural, refusals=refusals, size=size, some_of=some_of
+        basis=verdict_text.basis_of,
+        duration=duration,
+        medians=medians,
+        plural=plural,
+        refusals=verdict_text.refusals,
+        size=size,
+        some_of=some_of,
     )
     # Nothing is told of a run whose audit stopped before it had checked one round.
     chain = verdict.chain if history.rows or not verdict.stopped else None
@@ -67,7 +73,9 @@ def as_page(title: str, history: RunHistory, verdict: Verdict) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         verdict=verdict,
-        stands=where_it_stands(verdict),
+        unproved_faults=verdict_text.unproved_faults(verdict),
+        not_rechecked=verdict_text.other_rounds_unchecked(verdict),
+        stands=verdict_text.where_it_stands(verdict),
         last_decision=history.last_decision,
         run=chain and _RunView(chain.state, history, verdict),
         kinds=KINDS,
@@ -97,6 +105,17 @@ class _RunView:
         self.traffic[_OTHER_TRAFFIC] = [
             row.total_bytes - sum(row.bytes[topic] for topic in _TRAFFIC) for row in self.rows
         ]
+        self.proved = RoundSet.of(row.round for row in self.rows if row.proved)
+        if not self.proved:
+            del self.seconds[PROVE.name]
+        if not any(self.traffic[_TRAFFIC[Topic.PROOF]]):
+            del self.traffic[_TRAFFIC[Topic.PROOF]]
+        self.promise, self.proofs = crowds.promise_of_the_crowd(state), round_words.proofs_in(state)
+        self.why_it_stopped = (crowds.why_it_stopped(state) or "").replace("`", "")
+        self.failed_seals = list(verdict_text.failed_seal_lines(verdict))
+        self.long = [
+            name for name in self.names if self.totals[name].long or self.totals[name].shortened
+        ]
 
     def figures(self) -> Iterator[Figure]:
         standing, scope = self.state.standing, self.scope
@@ -108,7 +127,7 @@ class _RunView:
         if (result := self.summary.result) and result.headline_score is not None:
             on = "Validation" if result.test_score is None else "Test"
             score = self.measure.value(result.headline_score)
-            note = f"round {result.round:,}, {model_role(self._verdict)}"
+            note = f"round {result.round:,}, {verdict_text.model_role(self._verdict)}"
             yield Figure(f"{on} {self.measure.words}", score, note)
         if self.committed:
             counts = statistics.fmean(len(row.counted) for row in self.committed)
@@ -118,7 +137,7 @@ class _RunView:
         if standing.privacy_spent:  # In a run that is going, the open round has spent too.
             highest = f"{max(standing.privacy_spent.values())[0]:.3g}"
             when = scope if self._verdict.stopped else scope and "in this log"
-            notes = (when, without_epsilon(self.state))
+            notes = (when, verdict_text.without_epsilon(self.state))
             yield Figure("Highest ε spent", highest, "; ".join(filter(None, notes)))
         if self.rows:
             yield Figure("Time", duration(sum(row.total_seconds for row in self.rows)), scope)
@@ -162,6 +181,24 @@ class _RunView:
     def cohort_verdicts(self) -> Counter[tuple[int, str]]:
         return Counter((each.cohort, each.verdict) for row in self.rows for each in row.cohorts)
 
+    def cohort_counts(self) -> list[tuple[int, Names, int]]:
+        """Each of today's cohorts: its number, its clients, and the rounds that counted them."""
+        return [
+            (number, cohort, max(self.totals[name].counted for name in cohort))
+            for number, cohort in enumerate(self.state.roster.cohorts, 1)
+        ]
+
+    def split_rounds(self) -> RoundSet:
+        return RoundSet.of(row.round for row in self.rows if row.splits)
+
+    def widths(self) -> dict[int, RoundSet]:
+        """The rounds whose uploads took each number of bytes a parameter."""
+        rounds: defaultdict[int, RoundSet] = defaultdict(RoundSet)
+        for row in self.rows:
+            if width := row.bytes_a_parameter:
+                rounds[width].add(row.round)
+        return dict(sorted(rounds.items()))
+
     def grid_rounds(self) -> list[charts.Tick]:
         return charts.round_ticks(self.detailed[0].round, self.detailed[-1].round)
 
@@ -180,7 +217,7 @@ class _RunView:
         return [kind for kind in KINDS if kind in seen]
 
     def script_data(self) -> dict[str, Any]:
-        return script_data(self.detailed, self.names, self.measure)
+        return script_data(self.detailed, self.names, self.measure, self.state.rules)
 
 
 def _spread_chart(spreads: Sequence[Spread | None], if_alike: str) -> charts.Chart | None:

@@ -10,9 +10,9 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from dppfl.audit.audited_round import AuditedRound, ModelCheck
+from dppfl.audit.audited_round import AuditedRound, ModelCheck, Split
 from dppfl.audit.verdict import RoundSet
-from dppfl.protocol.contract.state import Names, RoundRecord
+from dppfl.protocol.contract.state import Names, RoundRecord, Wait
 from dppfl.report.summary import RoundSummary
 from dppfl.schemas.wire.reasons import DropReason
 from dppfl.schemas.wire.topics import LOGGED_TOPICS
@@ -43,13 +43,15 @@ class RoundRow(RoundSummary, frozen=True, kw_only=True):
 
     began: datetime
     holdout_score: float | None
-    cohorts: list[CohortVerdict]
+    cohorts: list[CohortVerdict]  # With the hold-out gate.
+    splits: list[Split]
     reputation: Spread | None
     epsilon: Spread | None
     seconds: dict[str, float]
     bytes: dict[str, int]
     model: str
     model_check: ModelCheck | None
+    proof_check: ModelCheck | None
     missing_events: int
 
     @property
@@ -68,6 +70,9 @@ class ClientTotals:
     dropped: defaultdict[DropReason, RoundSet] = field(
         default_factory=lambda: defaultdict(RoundSet)
     )
+    long: RoundSet = field(default_factory=RoundSet)
+    longest: float = 0.0  # In medians.
+    shortened: RoundSet = field(default_factory=RoundSet)
     reported_score: float | None = None  # The latest.
 
 
@@ -94,6 +99,11 @@ class RunHistory:
             self.clients[name].counted += 1
         for name, reason in record.dropped.items():
             self.clients[name].dropped[reason].add(record.number)
+        for name, ratio in row.long.items():
+            self.clients[name].long.add(record.number)
+            self.clients[name].longest = max(self.clients[name].longest, ratio)
+        for name in row.shortened:
+            self.clients[name].shortened.add(record.number)
         for name, entrant in audited.round.entrants.items():
             self.clients[name].reported_score = entrant.accuracy
 
@@ -114,18 +124,21 @@ def _row(audited: AuditedRound, record: RoundRecord) -> RoundRow:
         counted=in_order(summary.counted),
         dropped={name: summary.dropped[name] for name in in_order(summary.dropped)},
         groups=tuple(tuple(map(_shared, wave)) for wave in summary.groups),
+        waits=tuple(Wait(in_order(w.clients), in_order(w.awaited)) for w in summary.waits),
     )
     return RoundRow(
         **structs.asdict(summary),
         began=_time(audited.began_ms),
         holdout_score=audited.gate.baseline if audited.gate else None,
         cohorts=_cohort_verdicts(audited, record),
+        splits=[Split(_shared(each.sealed), _shared(each.rest)) for each in audited.splits],
         reputation=Spread.of([float(state.reputation(name)) for name in enrolled]),
         epsilon=Spread.of([epsilon for epsilon, _ in state.standing.privacy_spent.values()]),
         seconds=audited.phase_seconds,
         bytes={str(topic): audited.bytes_sent[topic] for topic in LOGGED_TOPICS},
         model=record.model.hex(),
         model_check=audited.model_check,
+        proof_check=audited.proof_check,
         missing_events=audited.missing_events,
     )
 

@@ -57,7 +57,11 @@ _COLUMNS: dict[str, Column] = {
     **_plain("model", "model_check"),
     "counted_clients": lambda row: " | ".join(row.counted),
     "dropped_clients": lambda row: " | ".join(f"{n} ({why})" for n, why in row.dropped.items()),
-    **_plain("missing_events"),
+    **_plain("missing_events", "failure", "field_bits", "proved", "proof_check"),
+    "sat_out": lambda row: len(row.sat_out),
+    "splits": lambda row: len(row.splits),
+    "shortened": lambda row: len(row.shortened),
+    "long_clients": lambda row: " | ".join(f"{n} ({ratio:.3g})" for n, ratio in row.long.items()),
 }
 
 # Where a spreadsheet would begin a formula. Some split a line at semicolons.
@@ -91,6 +95,9 @@ def as_json(history: RunHistory, verdict: Verdict) -> str:
         "ending": verdict.ending,
         "score_name": _score_name(verdict),
         "model_round": state.standing.result.round if state and not verdict.failure else None,
+        "crowd": state and state.partition.crowd,
+        "cohorts": state.roster.cohorts if state else (),
+        "exposed": verdict.exposed,
         "rounds": [_FIRST_KEYS | msgspec.structs.asdict(row) for row in history.rows],
     }
     return msgspec.json.encode(table).decode() + "\n"

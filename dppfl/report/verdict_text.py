@@ -4,12 +4,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
+
 from dppfl.audit.audited_round import MODEL_CHECKS, AuditedRound
-from dppfl.audit.verdict import Outcome, RoundSet, Verdict
+from dppfl.audit.verdict import Faults, Outcome, RoundSet, Verdict
 from dppfl.protocol.contract.state import State
-from dppfl.report.summary import all_clients
+from dppfl.report import round_words
+from dppfl.report.crowds import cohorts_in
+from dppfl.report.summary import RoundSummary, all_clients
 from dppfl.report.words import plural
 from dppfl.schemas import formats
+from dppfl.schemas.wire.reasons import DropReason
 
 MOST_LINES_A_SECTION = 20
 
@@ -51,7 +56,41 @@ def models_checked(verdict: Verdict) -> str:
         said.append(f"{pruned.briefly()} pruned, and not recomputed")
     if lacking := verdict.lacking_vectors:
         said.append(f"{lacking.briefly()} not recomputed, for lack of a vector")
+    if others := other_rounds_unchecked(verdict):
+        said.append(f"the proofs or the failed seal of {others.briefly()} not rechecked")
     return "; ".join(said)
+
+
+def other_rounds_unchecked(verdict: Verdict) -> RoundSet:
+    """Those that lack a check, beside the ones whose models were not recomputed."""
+    unchecked = {*verdict.unchecked_proofs.numbers(), *verdict.unchecked_failures.numbers()}
+    told = {*verdict.digests_only.numbers(), *verdict.lacking_vectors.numbers()}
+    return RoundSet.of(sorted(unchecked - told))
+
+
+def unproved_faults(verdict: Verdict) -> Faults:
+    """Misbehaviour that no rechecked proof shows."""
+    faults: Faults = {}
+    for party, own in verdict.misbehaviour.items():
+        for fault, rounds in own.items():
+            proved = verdict.proved_cheats.get(party, {}).get(fault, RoundSet())
+            if others := sorted({*rounds.numbers()} - {*proved.numbers()}):
+                faults.setdefault(party, {})[fault] = RoundSet.of(others)
+    return faults
+
+
+def basis_of(fault: str) -> str:
+    """What a fault rests on, if no rechecked proof shows it."""
+    if fault in round_words.CHEATS:
+        return "on the word of coordinator and committer"
+    return "on the coordinator's word" if fault in set(DropReason) else "by its own signature"
+
+
+def failed_seal_lines(verdict: Verdict) -> Iterator[str]:
+    rechecked = verdict.rechecked_failures.numbers()
+    for number in verdict.failed_seals.numbers():
+        basis = "as the audit confirms" if number in rechecked else "as the committer says"
+        yield f"round {number}: its sum failed, {basis}, and proofs were on from then"
 
 
 def where_it_stands(verdict: Verdict) -> str | None:
@@ -93,6 +132,7 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
         planned = "" if verdict.stopped else f" of {standing.rounds}"
         rounds = [f"{standing.committed}{planned} committed{scope}"]
         rounds += [f"{verdict.skipped} skipped"] * bool(verdict.skipped)
+        rounds += [f"the seal of {verdict.failed_seals} failed"] * bool(verdict.failed_seals)
         rounds += [f"ended: {verdict.ending.words}"] if verdict.ending else []
         model = standing.result
         role = f"round {model.round}, {model_role(verdict)}" if model.round else "the initial one"
@@ -101,6 +141,9 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
         yield f"Ledger      {chain.height:,} sound entries{scope}, head {chain.head.hex()[:16]}"
         yield f"Rounds      {'; '.join(rounds)}"
         yield f"Model       {model.digest.hex()} ({role})"
+        yield f"Cohorts     {cohorts_in(chain.state)}"
+        if proofs := verdict.rechecked_proofs:
+            yield f"Proofs      rechecked against the uploads in {proofs.briefly()}"
         yield (
             f"Events      {tally.named:,} named by the ledger, {tally.unnamed:,} others,"
             f" {tally.duplicates:,} repeated, {tally.refused_count:,} refused;"
@@ -109,10 +152,18 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
     unlisted = verdict.missing_count - len(verdict.missing)
     yield from _section("Missing", map(str, verdict.missing), unlisted)
     yield from _section(
-        "Tampering, which was left out of the sums",
+        "Cheats, shown by proofs that this audit rechecked, and left out of the sums",
         (
             f"{party}: {fault.replace('_', ' ')} in {rounds}"
-            for party, faults in verdict.misbehaviour.items()
+            for party, faults in verdict.proved_cheats.items()
+            for fault, rounds in faults.items()
+        ),
+    )
+    yield from _section(
+        "Tampering, which was left out of the sums",
+        (
+            f"{party}: {fault.replace('_', ' ')} in {rounds}, {basis_of(fault)}"
+            for party, faults in unproved_faults(verdict).items()
             for fault, rounds in faults.items()
         ),
     )
@@ -124,6 +175,9 @@ def verdict_lines(verdict: Verdict) -> Iterator[str]:
     yield from _section("Clients whose cohort's sum scored too badly to count", cohort_rejected)
     abandoned = [f"{verdict.abandoned}, by the operator"] * bool(verdict.abandoned)
     yield from _section("Abandoned seals", abandoned)
+    yield from _section("Failed seals, which changed no model", failed_seal_lines(verdict))
+    exposed = [", ".join(verdict.exposed)] * bool(verdict.exposed)  # One line, so none is cut.
+    yield from _section("Clients whom an order with --alone exposed", exposed)
     yield from _section("Unconfirmed mask sums", map(str, verdict.unconfirmed_sums))
     if not verdict.failure:
         yield from _section("Also checked", verdict.checked)
@@ -165,10 +219,13 @@ def verdict_json(verdict: Verdict) -> dict[str, Any]:
         "rounds_skipped": verdict.skipped.numbers(),
         "abandoned_seals": verdict.abandoned.numbers(),
         "unconfirmed_sums": [asdict(each) for each in verdict.unconfirmed_sums],
-        "misbehaviour": {
-            party: {fault: rounds.numbers() for fault, rounds in faults.items()}
-            for party, faults in verdict.misbehaviour.items()
-        },
+        "failed_seals": verdict.failed_seals.numbers(),
+        "failed_seals_rechecked": verdict.rechecked_failures.numbers(),
+        "proofs_rechecked": verdict.rechecked_proofs.numbers(),
+        "proofs_unchecked": verdict.unchecked_proofs.numbers(),
+        "misbehaviour": _faults_json(verdict.misbehaviour),
+        "proved_cheats": _faults_json(verdict.proved_cheats),
+        "exposed": verdict.exposed,
         "cohort_rejected": {
             name: rounds.numbers() for name, rounds in verdict.cohort_rejected.items()
         },
@@ -180,12 +237,22 @@ def verdict_json(verdict: Verdict) -> dict[str, Any]:
     }
 
 
+def _faults_json(faults: Faults) -> dict[str, dict[str, list[int]]]:
+    return {
+        party: {fault: rounds.numbers() for fault, rounds in own.items()}
+        for party, own in faults.items()
+    }
+
+
 def round_json(audited: AuditedRound) -> dict[str, Any]:
     record = audited.record
     return {
         "number": audited.number,
         "outcome": record.outcome if record else "open" if audited.number else "genesis",
         "model_check": audited.model_check,
+        "proof_check": audited.proof_check,
+        "failure": record and record.failure,
+        "waits": msgspec.to_builtins(record.waits) if record else [],
         "missing_events": audited.missing_events,
         "counted": record.counted if record else (),
         "left_out": (record or audited.round).dropped,
@@ -200,6 +267,10 @@ def round_lines(audited: AuditedRound) -> Iterator[str]:
     yield f"Round {audited.number}: {told['outcome']}"
     if audited.model_check:
         yield f"  Its model was {MODEL_CHECKS[audited.model_check]}."
+    if audited.record and audited.record.failure:
+        yield f"  Its seal failed: {round_words.FAILURES[audited.record.failure]}."
+    if audited.proof_check:
+        yield f"  Its proofs were {round_words.PROOF_CHECKS[audited.proof_check]}."
     if audited.missing_events:
         yield f"  The timeline and phases lack {plural(audited.missing_events, 'missing event')}."
     width = max((len(timed.sender) for timed in audited.timeline), default=0)
@@ -216,6 +287,13 @@ def round_lines(audited: AuditedRound) -> Iterator[str]:
         yield f"  Counted: {', '.join(told['counted'])}"
     for client, reason in told["left_out"].items():
         yield f"  Left out: {client} ({reason.words})"
+    if audited.record:
+        summary, rules = RoundSummary.of(audited.record, audited.state), audited.state.rules
+        for line in (
+            *round_words.sat_out(summary, rules, MOST_LINES_A_SECTION),
+            *round_words.lengths(summary, rules),
+        ):
+            yield f"  {line}"
 
 
 class ClientHistory:

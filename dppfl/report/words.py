@@ -79,6 +79,15 @@ def megabytes(number: int) -> str:
     return f"{number / 1e6:,.1f} MB"
 
 
+def medians(ratio: float) -> str:
+    return f"{ratio:,.0f} medians" if ratio < 1e6 else f"{ratio:.1e} medians"
+
+
+def some_names(names: Iterable[str], most: int = 6) -> str:
+    """In an order that puts client-9 before client-10."""
+    return some_of(sorted(names, key=lambda name: (len(name), name)), most)
+
+
 def some_of(items: Collection[str], most: int = 20) -> str:
     more = len(items) - most
     return ", ".join(list(items)[:most]) + (f" and {more:,} more" if more > 0 else "")

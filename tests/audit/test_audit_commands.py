@@ -78,8 +78,10 @@ def test_a_round_a_client_and_a_model(honest, tmp_path):
     assert told["client"] == {"name": "client-3", "counted": [1, 2, 3, 4], "not_counted": {}}
     timeline = told["round"]["timeline"]
     recorded = [moment["kind"] for moment in timeline if moment["standing"] == "recorded"]
-    assert recorded == ["Open", "Group", "Seal", "Commit"]
-    assert len(told["round"]["phase_seconds"]) == 6
+    assert recorded == ["Open", "Group", "Fix", "Challenge", "Judge", "Seal", "Commit"]
+    assert (
+        " ".join(told["round"]["phase_seconds"]) == "open ready escrow upload proof recover commit"
+    )
     # Mean updates of 0.03 and 0.04, the first carried on by momentum.
     np.testing.assert_allclose(load_weights(target)["weight"], 0.03 + 0.027 + 0.04, rtol=1e-5)
     assert "client-3 was counted in rounds 1–4" in cli("audit", honest.root, *options).stdout

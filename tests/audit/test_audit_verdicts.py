@@ -8,7 +8,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from audit_support import Drift, Run
+from audit_support import AS_RELEASED, Drift, Run
 from msgspec.structs import replace
 
 from dppfl.audit.model_files import model_file_problem
@@ -26,6 +26,7 @@ NOT_PATHLIB = tracemalloc.Filter(False, "*pathlib*")
 NAMED_KINDS = [
     *(events.MemberKey, events.Ready, events.Receipts, events.Upload, events.MaskSum),
     *(events.NewModel, events.NewMoments, decisions.Open, decisions.Group, decisions.Seal),
+    *(events.Nonce, decisions.Fix, decisions.Challenge, decisions.Judge),
 ]
 
 
@@ -84,8 +85,9 @@ def test_an_honest_run_passes_and_says_what_it_trusted(honest):
         {"clients": 8, "dropout": 0.25, "member_dropout": 0.2, "seed": 1},
         {"field": "compact", "range": 4.0, "server": {"optimizer": "momentum"}},
         {"members": 5, "threshold": 3, "rounds": 1},
+        {"clients": 8, "dropout": 0.25, "seed": 1, **AS_RELEASED},
     ],
-    ids=["dropouts", "compact", "3-of-5"],
+    ids=["dropouts", "compact", "3-of-5", "as released"],
 )
 def test_other_kinds_of_run_pass(tmp_path, settings):
     run, reports = Run.make(tmp_path / "run", Drift(70_000), **settings), []
@@ -119,7 +121,9 @@ def test_an_extended_run_passes_and_its_order_must_be_in_the_log(tmp_path):
     run = Run.make(tmp_path / "run", clients=3, rounds=2, extend=True)
     assert run.audit(trust=earlier).recomputed.numbers() == [1, 2]
     entries = run.read(Topic.LEDGER)
-    run.write(Topic.LEDGER, entries[:5])  # It looks finished, but the other ledger goes on.
+    run.write(
+        Topic.LEDGER, entries[: run.height_of(decisions.Commit, 1) + 1]
+    )  # It looks finished, but the other ledger goes on.
     assert run.audit().outcome == "incomplete"
     run.write(Topic.LEDGER, entries)
     run.write(Topic.OPERATOR, [])
@@ -256,8 +260,8 @@ def test_a_committer_that_publishes_a_wrong_result_fails(run, what):
     ("height", "changes", "reason"),
     [
         (2, {"groups": (("client-0", "client-1", "client-2", "client-3"),)}, "wrong_grouping"),
-        (4, {"reputations": {"client-0": "1"}}, "wrong_reputation"),
-        (3, {"key_of": "committer"}, "forged"),
+        (7, {"reputations": {"client-0": "1"}}, "wrong_reputation"),
+        (6, {"key_of": "committer"}, "forged"),
     ],
 )
 def test_a_recorded_decision_that_breaks_the_contract_fails(run, height, changes, reason):
@@ -289,7 +293,9 @@ def test_an_abandoned_seal_is_listed(run):
 
 def test_a_client_revoked_after_the_seal_still_counts(run):
     *earlier, commit = run.decisions()
-    order = run.signers[OPERATOR].sign(decisions.Revoke(1, "client-0"), round=0, sent_ms=1)
+    order = run.signers[OPERATOR].sign(
+        decisions.Revoke(1, "client-0", alone=True), round=0, sent_ms=1
+    )
     run.write(Topic.OPERATOR, [order.raw])
     run.rewrite_ledger([*earlier, order, commit])
     assert run.audit().outcome == "pass"
@@ -374,7 +380,7 @@ def test_memory_does_not_grow_with_the_rounds(tmp_path):
     run.audit()  # Fills the interpreter's own caches.
     tracemalloc.start()
     try:
-        assert run.audit(on_round=note).outcome == "pass"
+        assert len(run.audit(on_round=note).rechecked_proofs) == 25
     finally:
         tracemalloc.stop()
     one_round = sum(len(raw) for _, raw in run.records()) / 25

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from audit_support import cli, cli_json
+from audit_support import AS_RELEASED, cli, cli_json
 from deployments import AGENTS, count_in, run_to_end, task_in
 
 import dppfl
@@ -43,7 +43,10 @@ def require_opens(run, facts, scratch):
         assert set(row["counted"]) == {f"client-{index}" for index in then["clients"]}
         assert row["validation_score"] == then["validation_accuracy"]
         assert row["recovered_sums"] == then["recovered_sums"]
-    assert facts["federation"] in (scratch / "report/report.html").read_text()
+        assert (row["proved"], row["waits"], row["splits"]) == (False, [], [])
+    page = (scratch / "report/report.html").read_text()
+    assert facts["federation"] in page and "Clients announce no lengths" in page
+    assert "singles out nobody" not in page
 
 
 @pytest.mark.parametrize("name", FACTS)
@@ -100,7 +103,7 @@ def test_a_released_run_that_was_killed_resumes(release, tmp_path):
     drift = runpy.run_path(TASKS)["Drift"]
     resumed = dppfl.run(drift(), out=tmp_path / "run")
     settings = {"clients": 4, "rounds": 4, "seed": 5, "server": {"optimizer": "momentum"}}
-    unbroken = dppfl.run(drift(), out=tmp_path / "unbroken", **settings)
+    unbroken = dppfl.run(drift(), out=tmp_path / "unbroken", **settings, **AS_RELEASED)
     assert [each.number for each in resumed.rounds] == [1, 2, 3, 4]
     np.testing.assert_array_equal(resumed.weights["w"], unbroken.weights["w"])
     assert cli("audit", tmp_path / "run").exit_code == 0

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 
 import pytest
-from audit_support import Run, cli
+from audit_support import PATIENT, Run, cli
 from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
-from report_support import PATIENT, Named, Troubled, history_of, patient_run, stopped_run
+from report_support import Named, Troubled, cheated_run, history_of, patient_run, stopped_run
 from table_fixtures import clinic, save
 
 from dppfl.audit.verdict import Finding
@@ -111,7 +111,9 @@ def test_the_grid_the_table_and_the_keyboard_lead_to_a_round(visit, troubled):
 
     grid.click(position={"x": 0.37 * box["width"], "y": 0.3 * box["height"]})
     expect(page.locator("#pointed")).to_have_text("Round 2, client-1: not finite")
-    expect(detail).to_contain_text("Committed with 4 of 5 clients")
+    expect(detail).to_contain_text("Committed with 3 of 5 clients")
+    expect(detail).to_contain_text("sat out, since its cohort lacked client-1")
+    expect(detail).to_contain_text("Its seal split a cohort")
     expect(detail).to_contain_text("not finite: client-1")
     expect(page.locator("#client h3")).to_have_text("client-1 in rounds 1–4")
     groups = [", ".join(f"client-{i}" for i in g) for g in troubled.result.rounds[1].groups[0]]
@@ -136,7 +138,9 @@ def test_the_grid_follows_the_colour_scheme(visit, troubled):
 
 
 def test_a_broken_group_its_regrouping_and_unconfirmed_sums_are_shown(visit, tmp_path):
-    run = Run.make(tmp_path / "run", clients=12, rounds=2, dropout=0.2, member_dropout=1.0, seed=1)
+    run = Run.make(
+        tmp_path / "run", clients=12, rounds=2, dropout=0.2, member_dropout=1.0, seed=1, crowd=1
+    )
     result = next(each for each in run.result.rounds if len(each.groups) > 1)
     page = visit(run)
     page.get_by_role("spinbutton").fill(str(result.number))
@@ -151,6 +155,23 @@ def test_a_broken_group_its_regrouping_and_unconfirmed_sums_are_shown(visit, tmp
     assert unconfirmed
     expect(page.locator("#committee li")).to_have_text(unconfirmed)
     assert page.locator("#reputation .line").first.bounding_box()["width"] > 100
+
+
+def test_a_failed_seal_a_cheat_and_those_who_sat_out_are_shown(visit, tmp_path):
+    run = cheated_run(tmp_path / "run")
+    page = visit(run)
+
+    expect(page.locator("#audit")).to_contain_text("Proved to have cheated: client-4")
+    expect(page.locator("#time .legend")).to_contain_text("proof")
+    page.get_by_role("spinbutton").fill("2")
+    expect(page.locator("#facts")).to_contain_text("Its seal failed: the masks did not cancel")
+    page.get_by_role("spinbutton").fill("3")
+    expect(page.locator("#facts")).to_contain_text("Named as a cheat")
+    mate = min(run.result.rounds[2].sat_out_for)
+    await_colour(page, 2.5 / 4, (mate + 0.5) / 9, "waiting")
+    await_colour(page, 2.5 / 4, 4.5 / 9, "refused")
+    page.set_viewport_size({"width": 320, "height": 700})
+    assert page.evaluate(CUT_OFF) == []
 
 
 CUT_OFF = """() => [...document.querySelectorAll("section :is(th, td, li, p, select, .scroll)")]
@@ -211,7 +232,7 @@ def test_back_finds_the_round_and_the_client_that_were_open(visit, troubled):
     for number in (1, 2):
         page.locator(f"[data-round='{number}']").click()
     page.reload()
-    expect_round(page, 2, "Committed with 4 of 5")
+    expect_round(page, 2, "Committed with 3 of 5")
 
 
 @pytest.mark.parametrize("typed", ["25", "0", "-1", "2.5", "e", "1e99"])

@@ -10,10 +10,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from audit_support import Drift, Held, Run, cli, cli_json
+from audit_support import AS_RELEASED, Drift, Held, Run, cli, cli_json, mask_wrongly
 from report_support import Named, page_of, patient_run
 
-from dppfl.agents.jobs.vector_jobs import Unmask
 from dppfl.bus.disk import frame
 from dppfl.schemas.errors import RunError
 from dppfl.schemas.wire import decisions, events
@@ -78,10 +77,8 @@ def damage_a_spare_vector(run, round):
 
 
 def break_the_contract(run, round):
-    made = run.decisions()
-    commit = made[4 * round]
-    assert isinstance(commit.payload, decisions.Commit)
-    run.rewrite_ledger([*made[: 4 * round], run.resigned(commit, reputations={"client-0": "1"})])
+    *made, commit = run.decisions()[: run.height_of(decisions.Commit, round) + 1]
+    run.rewrite_ledger([*made, run.resigned(commit, reputations={"client-0": "1"})])
 
 
 FAULTS = [
@@ -145,7 +142,8 @@ def test_an_extended_run_is_not_said_to_end_where_its_log_breaks_off(tmp_path, i
     patient_run(tmp_path / "run", clients=3, rounds=1)
     run = patient_run(tmp_path / "run", clients=3, rounds=2, extend=True)
     entries = run.read(Topic.LEDGER)
-    run.write(Topic.LEDGER, entries[:5] + entries[6:] * is_damaged)
+    ended = run.height_of(decisions.Commit, 1) + 1
+    run.write(Topic.LEDGER, entries[:ended] + entries[ended + 1 :] * is_damaged)
 
     assert not re.search("run ended|1, the final", page_of(run, exit_code=is_damaged))
     assert table_of(run)["ending"] is cli_json("audit", run.root)[1]["ending"] is None
@@ -203,8 +201,8 @@ def test_a_cut_ledger_with_no_other_copy_does_not_say_that_the_run_has_not_ended
 
 
 def test_a_halted_run_is_not_taken_for_a_cut_log(tmp_path, monkeypatch):
-    run = patient_run(tmp_path / "run", clients=3, rounds=1)
-    monkeypatch.setattr(Unmask, "run", lambda *_: None)
+    run = patient_run(tmp_path / "run", clients=3, rounds=1, **AS_RELEASED)
+    mask_wrongly(monkeypatch, "client-0", [2])
     with pytest.raises(RunError, match="halted"):
         patient_run(run.root, clients=3, rounds=2, extend=True)
     monkeypatch.undo()
@@ -213,7 +211,7 @@ def test_a_halted_run_is_not_taken_for_a_cut_log(tmp_path, monkeypatch):
 
 
 def test_a_finished_run_with_a_cut_ledger_is_not_said_to_be_going(run):
-    run.write(Topic.LEDGER, run.read(Topic.LEDGER)[:10])
+    run.write(Topic.LEDGER, run.read(Topic.LEDGER)[: run.height_of(decisions.Group, 3)])
     page = page_of(run)
 
     assert "The log stops short of the run's end" in page and "Missing from the log" in page

@@ -64,8 +64,13 @@ def test_the_json_table_agrees_with_what_the_run_returned(run):
 def test_the_csv_table_has_one_row_a_round_whose_parts_add_up(run):
     rows = list(csv.DictReader(io.StringIO(cli("report", run.root, "--csv").stdout)))
 
-    assert [row["counted"] for row in rows] == ["5", "4", "0", "5"]
-    assert rows[1]["dropped_clients"] == "client-1 (not_finite)"
+    assert [row["counted"] for row in rows] == ["5", "3", "0", "5"]
+    assert re.fullmatch(
+        r"client-1 \(not_finite\) \| client-. \(cohort_incomplete\)", rows[1]["dropped_clients"]
+    )
+    assert (rows[1]["sat_out"], rows[1]["splits"], rows[1]["field_bits"]) == ("1", "1", "31")
+    assert [row["proof_check"] for row in rows] == ["recomputed", "recomputed", "", "recomputed"]
+    assert int(rows[0]["bytes_proof"]) > 0 and rows[0]["seconds_proof"]
     assert (rows[2]["skip_reason"], rows[2]["validation_score"]) == ("too_few_clients", "")
     for row in rows:
         for total in ("seconds", "bytes"):
@@ -124,12 +129,13 @@ def test_the_log_of_another_federation_fails(run):
 
 def test_an_abandoned_round_and_a_revoked_client_are_shown(run):
     *made, seal, _ = run.decisions()
-    orders = (decisions.Revoke(1, "client-0"), decisions.Abandon(2, seal.digest))
+    orders = (decisions.Revoke(1, "client-0", alone=True), decisions.Abandon(2, seal.digest))
     signed = [run.signers[OPERATOR].sign(order, round=0, sent_ms=1) for order in orders]
     run.rewrite_ledger([*made, seal, *signed])
 
     page = page_of(run)
     assert "abandoned the seal of round 4" in page and "client-0 (revoked)" in page
+    assert "An order exposed client-0" in page and "singles out nobody but client-0" in page
 
 
 def test_cohort_verdicts(tmp_path):
@@ -140,6 +146,7 @@ def test_cohort_verdicts(tmp_path):
         assert (good["verdict"], bad["verdict"], bad["cohort"]) == ("accepted", "rejected", 2)
         assert bad["score_alone"] < row["holdout_score"] < good["score_alone"]
     assert "Cohort 2 0 2 0 client-4," in page_of(run)
+    assert "Only whole cohorts are counted" in page_of(run) and "splits" not in page_of(run)
 
 
 def test_out_names_one_file_or_a_folder(run, tmp_path):

@@ -1,5 +1,6 @@
 """Small real runs for the audit's tests and fuzzing, and ways to tamper with them."""
 
+import dataclasses
 import json
 import shutil
 import threading
@@ -11,6 +12,8 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 import dppfl
+from dppfl.agents.jobs.proof_jobs import Prove
+from dppfl.agents.jobs.vector_jobs import MaskUpdate
 from dppfl.audit.folder import FolderAudit
 from dppfl.audit.log_files import LEDGER_FIRST
 from dppfl.bus.disk import MAGIC, frame, read_records, topic_path
@@ -19,9 +22,14 @@ from dppfl.protocol.contract.chain import NO_HEAD, link
 from dppfl.runtime.local.folder import reopen
 from dppfl.schemas.wire.envelope import parse
 from dppfl.schemas.wire.events import Entry
+from dppfl.schemas.wire.primitives import OPERATOR
 from dppfl.schemas.wire.topics import Topic
 from dppfl.storage.run_folder import RunFolder
 from dppfl.storage.vector_folder import VectorFolder
+
+PATIENT = {"silence": 60, "join": 60}
+# No cohorts, no lengths and no proofs: a round has four decisions, and a majority is enough.
+AS_RELEASED = {"crowd": 1, "field": "standard", "proofs": "never", "outlier_ratio": float("inf")}
 
 
 class Drift:
@@ -64,6 +72,30 @@ class Held(Drift):
             self.waiting.set()
             self.released.wait(120)
         return super().train(weights, context)
+
+
+def mask_wrongly(patch, client, rounds):
+    """The client leaves one stream out of its mask."""
+    honest = MaskUpdate.run
+
+    def run(job, workspace):
+        if job.client == client and job.state.round.number in rounds:
+            job = dataclasses.replace(job, added=job.added[1:])
+        return honest(job, workspace)
+
+    patch.setattr(MaskUpdate, "run", run)
+
+
+def prove_wrongly(patch, client, rounds):
+    """The client's upload is sound, and its proof is made with other seeds."""
+    honest = Prove.run
+
+    def run(job, workspace):
+        if job.client == client and job.state.round.number in rounds:
+            job = dataclasses.replace(job, seeds=tuple(bytes(len(seed)) for seed in job.seeds))
+        return honest(job, workspace)
+
+    patch.setattr(Prove, "run", run)
 
 
 def cli(*arguments):
@@ -124,6 +156,16 @@ class Run:
 
     def decisions(self):
         return [parse(entry.payload.decision) for entry in self.events(Entry)]
+
+    def height_of(self, kind, round):
+        made = self.decisions()
+        return next(h for h, e in enumerate(made) if (type(e.payload), e.round) == (kind, round))
+
+    def cut_after(self, height, *orders):
+        """The ledger up to this decision, and then these orders of the operator's."""
+        signed = [self.signers[OPERATOR].sign(order, round=0, sent_ms=1) for order in orders]
+        self.write(Topic.OPERATOR, [each.raw for each in signed])
+        self.rewrite_ledger([*self.decisions()[: height + 1], *signed])
 
     def resigned(self, event, *, key_of=None, round=None, sent_ms=None, **changes):
         signer = self.signers[event.sender]

@@ -3,13 +3,12 @@
 import re
 
 import numpy as np
-from audit_support import Drift, Run, cli
+import pytest
+from audit_support import PATIENT, Drift, Run, cli, mask_wrongly
 from markupsafe import Markup
 
 from dppfl.report.rounds import RunHistory
 from dppfl.schemas.errors import RunError
-
-PATIENT = {"silence": 60, "join": 60}
 
 
 class Troubled(Drift):
@@ -52,6 +51,25 @@ class Poisoned(Drift):
 
     def holdout_score(self, weights):
         return float(1 / (1 + abs(weights["weight"][0] - 1)))
+
+
+class Uneven(Drift):
+    """All move alike, but for the factors given by round and client. NaN makes a client decline."""
+
+    def __init__(self, factors):
+        super().__init__()
+        self.factors = factors
+
+    def train(self, weights, context):
+        weights["weight"] += np.float32(self.factors.get((context.round, context.client), 1) / 64)
+        return weights
+
+
+def cheated_run(root, **settings):
+    """Client 4 masks wrongly from round 2: that seal fails, and round 3's proofs name it."""
+    with pytest.MonkeyPatch.context() as patch:
+        mask_wrongly(patch, "client-4", range(2, 99))
+        return patient_run(root, **{"clients": 9, "rounds": 3} | settings)
 
 
 def patient_run(root, task=None, **settings):

@@ -23,7 +23,8 @@ class MisbehaviourFinder:
         self._traced = 0
         for client, reason in (audited.record or audited.round).dropped.items():
             if reason in _FOUND_BY_A_CHECK:
-                self._verdict.blame(client, reason, audited.number)
+                proved = reason in CHEATED and audited.proof_check == "recomputed"
+                self._verdict.blame(client, reason, audited.number, proved=proved)
             elif reason is DropReason.COHORT_REJECTED:  # It accuses no one client.
                 self._verdict.cohort_rejected.setdefault(client, RoundSet()).add(audited.number)
 

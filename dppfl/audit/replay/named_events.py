@@ -20,20 +20,20 @@ from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
 from dppfl.schemas.wire.topics import Topic
 
 Key = bytes | tuple[type, VectorRef]
-UNKNOWN_SENDER = "(named by digest)"
 
 
 @dataclass(frozen=True)
 class NamedEvent:
     kind: type[events.Payload]
-    sender: str
+    sender: str | None  # None for evidence, of which a decision gives neither sender nor kind.
     height: int  # Of the decision that names it.
     by: str
 
     def finding(self, round: int | None, reason: str, problem: str) -> Finding:
         detail = f"ledger entry {self.height} ({self.by}) names it, but {problem}"
         place = f"the {self.kind.topic} topic"
-        return Finding(reason, detail, round, self.kind.__name__, self.sender, place)
+        kind = self.kind.__name__ if self.sender else "evidence"
+        return Finding(reason, detail, round, kind, self.sender, place)
 
 
 def named_by(step: Step, verifier: Verifier) -> Iterator[tuple[Key, NamedEvent]]:
@@ -56,7 +56,7 @@ def named_by(step: Step, verifier: Verifier) -> Iterator[tuple[Key, NamedEvent]]
             signed += decision.nonces
         case decisions.Findings():
             for digest in decision.evidence:
-                yield digest, NamedEvent(events.Proof, UNKNOWN_SENDER, height, by)
+                yield digest, NamedEvent(events.Proof, None, height, by)
         case decisions.Halt():  # The committer's own decisions go straight to the ledger.
             signed = list(decision.mask_sums)
         case decisions.Commit():
@@ -101,11 +101,18 @@ def describe(payload: events.Payload) -> str:
         case decisions.Amend():
             return f"{payload.rounds} rounds"
         case decisions.Revoke():
-            return ", ".join(payload.clients)
+            return ", ".join(payload.clients) + ", alone" * payload.alone
+        case decisions.Enrol():
+            return f"{len(payload.certificates)} new" + ", alone" * payload.alone
+        case decisions.Safeguard():
+            ratio = [f"outlier ratio {payload.outlier_ratio:g}"] if payload.outlier_ratio else []
+            return ", ".join(ratio + ["proofs on"] * payload.proofs)
         case events.Links():
             return f"holder set {payload.holder_set}"
         case decisions.Findings():
-            return "; ".join(f"{name}: {why.words}" for name, why in payload.dropped.items())
+            said = [f"{name}: {why.words}" for name, why in payload.dropped.items()]
+            barred = payload.barred if isinstance(payload, decisions.Judge) else ()
+            return "; ".join([*said, *(f"bars {', '.join(group)}" for group in barred)])
     return ""
 
 
@@ -124,7 +131,7 @@ class EventMatcher:
         self._index, self._tally, self._verifier = index, tally, verifier
         self._misbehaviour = finder
         self._seen: set[bytes] = set()
-        self._unnamed: dict[tuple[type, str], LogRecord] = {}
+        self._unnamed: dict[tuple[type, str | None], LogRecord] = {}
         self._last_named: Counter[Topic] = Counter()
 
     def read(
@@ -158,7 +165,7 @@ class EventMatcher:
             event = self._verifier.parse(stored.raw)
             require(event.payload.topic is stored.topic, Refusal.WRONG_TOPIC)
             # Others may wrap a client's announcement in a `Ready` of their own.
-            if (named := self.wanted.get(_key_of(event))) and named.sender != UNKNOWN_SENDER:
+            if (named := self.wanted.get(_key_of(event))) and named.sender:
                 fits = (named.kind, named.sender) == (type(event.payload), event.sender)
                 require(fits, Refusal.BAD_STATEMENT)
             self._verifier.authenticate(state, event, remember=False)

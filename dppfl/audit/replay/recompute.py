@@ -97,17 +97,20 @@ class Recomputer:
         halt: Halt = step.decision.payload
         try:
             self._aggregate(step, state, pools, [True] * len(pools))
-        except FailedSumError:
-            return
-        detail = f"it says that {_FAILURES[halt.reason]}, but the seal is sound"
+        except FailedSumError as failure:
+            if failure.reason is halt.reason:
+                return
+            truth = f"the seal fails because {_FAILURES[failure.reason]}"
+        else:
+            truth = "the seal is sound"
+        detail = f"it says that {_FAILURES[halt.reason]}, but {truth}"
         raise FailedAuditError(step.finding(Refusal.WRONG_SUM, detail))
 
     def check_findings(self, step: Step, evidence: Sequence[Event[Any]]) -> None:
         state = step.before
         assert state is not None
-        uploads = _FieldVectors(
-            self._vectors, state.encoding.field, {*state.proving.uploads.values()}
-        )
+        fixed = set(state.proving.uploads.values())
+        uploads = _FieldVectors(self._vectors, state.encoding.field, fixed)
         if not findings_hold(state, step.decision.payload, evidence, uploads, self._each):
             detail = "its findings do not follow from the proofs and links that it names"
             raise FailedAuditError(step.finding(Refusal.WRONG_FINDING, detail))
@@ -116,13 +119,9 @@ class Recomputer:
         self, step: Step, state: State, pools: Sequence[Pool], accepted: Sequence[bool]
     ) -> Aggregate:
         summed = {ref for pool in pools for ref in pool.vectors}
-        vectors, owner = (
-            _FieldVectors(self._vectors, state.encoding.field, summed),
-            step.decision.sender,
-        )
-        return aggregate(
-            state, pools, accepted, self._base(state), vectors, owner=owner, each=self._each
-        )
+        vectors = _FieldVectors(self._vectors, state.encoding.field, summed)
+        base, owner = self._base(state), step.decision.sender
+        return aggregate(state, pools, accepted, base, vectors, owner=owner, each=self._each)
 
     def _base(self, state: State) -> Model:
         ref, last, self._last = state.standing.model, self._last, None

@@ -6,29 +6,28 @@ other topics may come in any order, and one round is in memory at a time.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from dppfl.audit.audited_round import AuditedRound, TimedEvent
+from dppfl.audit.audited_round import AuditedRound, Split, TimedEvent
 from dppfl.audit.caveats import add_caveats
 from dppfl.audit.replay.event_index import ENTRIES, ORDERS, EventIndex, Records
 from dppfl.audit.replay.ledger_walk import LedgerWalk, Step, in_place_of_entry, kind_of
 from dppfl.audit.replay.misbehaviour import MisbehaviourFinder
 from dppfl.audit.replay.named_events import EventMatcher, describe, named_by
-from dppfl.audit.replay.recompute import Recomputer, about_vector
+from dppfl.audit.replay.recheck import Rechecker
+from dppfl.audit.replay.recompute import about_vector
 from dppfl.audit.trust import Trust
 from dppfl.audit.verdict import FailedAuditError, Finding, Verdict
-from dppfl.protocol.contract import closing_rules
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import Round, State
 from dppfl.protocol.contract.statements import Verifier
 from dppfl.protocol.secure_sum.vectors import ForEach, VectorError, VectorSource, in_order
-from dppfl.schemas.wire.decisions import Commit, Findings, Halt, Order
+from dppfl.schemas.wire.decisions import Order, Seal
 from dppfl.schemas.wire.envelope import parse
 from dppfl.schemas.wire.phases import STAGES
-from dppfl.schemas.wire.primitives import VectorRef
-from dppfl.schemas.wire.reasons import HaltReason, Refusal
+from dppfl.schemas.wire.reasons import HaltReason, Refusal, SkipReason
 from dppfl.schemas.wire.topics import Topic
 
 OnRound = Callable[[AuditedRound], None]
@@ -66,6 +65,18 @@ def standing_words(state: State) -> str:
     return f"round {now.number} is {stage}"
 
 
+def _splits(before: State, sealed: State) -> list[Split]:
+    kept, counted = set(sealed.roster.cohorts), sealed.round.uploads
+    return [
+        Split(
+            tuple(name for name in cohort if name in counted),
+            tuple(name for name in cohort if name not in counted),
+        )
+        for cohort in before.roster.cohorts
+        if cohort not in kept
+    ]
+
+
 @dataclass(kw_only=True, eq=False)
 class Replay:
     vectors: VectorSource | None
@@ -81,7 +92,14 @@ class Replay:
 
     def run(self, records: Records) -> Verdict:
         verdict, self._verifier = self.verdict, Verifier()
-        self._recomputer = Recomputer(self.vectors, self.each) if self.vectors else None
+        self._rechecker = Rechecker(
+            vectors=self.vectors,
+            each=self.each,
+            trust=self.trust,
+            pruned_through=self.pruned_through,
+            verifier=self._verifier,
+            lack=self._lack,
+        )
         self._misbehaviour = MisbehaviourFinder(verdict)
         self._sources: Sequence[SourceLedger] = ()
         self._checked: Chain | None = None  # Up to the end of the last round that held.
@@ -115,13 +133,10 @@ class Replay:
         state = step.chain.state
         self._audited = AuditedRound(number, step.entry.sent_ms, state, Round(number=number))
         self._matcher = self._new_matcher()
-        self._vectors_named: dict[VectorRef, int] = {}  # With the height that names each.
-        self._unconfirmed: list[Finding] = []
-        self._findings: list[Step] = []
+        self._rechecker.begin(self._audited)
 
     def _take(self, step: Step) -> None:
         before, state, decision = step.before, step.chain.state, step.decision
-        height = step.entry.payload.height
         if before is None:
             self._sources = self.open_sources(state)
             self._begin_round(0, step)
@@ -136,92 +151,22 @@ class Replay:
         audited.timeline.append(TimedEvent(*heading, "recorded", describe(decision.payload)))
         audited.bytes_sent[Topic.LEDGER] += len(step.entry.raw)
         audited.state, audited.head = state, step.chain.head
-        if before is None:
-            self._vectors_named[state.standing.model] = height
-        elif before.standing.ending:  # The time for which a run lay finished is no phase.
+        if before and before.standing.ending:  # The time for which a run lay finished is no phase.
             audited.began_ms = step.entry.sent_ms
-        fixed = state.round.proving.uploads if state.round.proving else {}
-        for upload in (*state.round.uploads.values(), *fixed.values()):
-            self._vectors_named.setdefault(upload, height)
-        if isinstance(decision.payload, Findings):
-            self._findings.append(step)
+        if before and isinstance(decision.payload, Seal):
+            audited.splits = _splits(before, state)
+        self._rechecker.take(step)
 
         if before and before.round.number == state.round.number:
             audited.round = state.round
         else:
             audited.record = state.record
-            summed = self._check_commit(step, before) if before else set()
-            self._close_round(summed)
+            self._close_round()
             self._checked = step.chain
             self._begin_round(state.round.number, step)
         self.verdict.chain, self.verdict.checkpoint = step.chain, step.entry.raw
 
-    def _check_commit(self, step: Step, state: State) -> set[VectorRef]:
-        """Recompute the round if it committed. Returns the vectors that this has read."""
-        commit, number = step.decision.payload, state.round.number
-        if isinstance(commit, Halt):
-            self._check_failed_seal(step, state)
-        if not isinstance(commit, Commit):
-            return set()
-        self._audited.gate, self._audited.pools = commit.gate, state.pools
-        mask_sums = closing_rules.mask_sums_in(state, self._verifier, commit.mask_sums)
-        for (pool, holder_set), said in closing_rules.by_piece(mask_sums).items():
-            if len({mask_sum.sender for mask_sum in said}) < 2:
-                detail = f"no second holder confirmed holder set {holder_set} of pool {pool}"
-                finding = Finding("unconfirmed_sum", detail, number, "MaskSum", said[0].sender)
-                self._unconfirmed.append(finding)
-        pools = closing_rules.pools_of(state, mask_sums)
-        summed = [ref for pool in pools for ref in pool.vectors]
-        for ref in filter(None, (*summed, commit.model, commit.moments)):
-            self._vectors_named.setdefault(ref, step.entry.payload.height)
-
-        if not (self.vectors and self._recomputer):
-            self._audited.model_check = "unread"
-            return set()
-        lost = [ref for ref in (*summed, *state.standing.carried) if not self.vectors.has(ref)]
-        if not lost:
-            self._recomputer.check_commit(step, state, pools)
-            self._audited.model_check = "recomputed"
-            return set(summed)
-        if number > self.pruned_through:
-            self._audited.model_check = "missing"
-            for ref in lost:
-                if ref.round <= self.pruned_through:  # Pruning keeps what the next round needs.
-                    self._lack_vector(ref, step.entry.payload.height)
-            return set()
-        self._audited.model_check = "digests"
-        if self.trust.doubts_pruning and not self.trust.covers(step.chain.height - 1):
-            detail = "its vectors were pruned, and no checkpoint of yours covers it"
-            self._lack(step.entry.payload.height, Finding("pruned", detail, number))
-        return set()
-
-    def _check_failed_seal(self, step: Step, state: State) -> None:
-        mask_sums = closing_rules.mask_sums_in(
-            state, self._verifier, step.decision.payload.mask_sums
-        )
-        pools = closing_rules.pools_of(state, mask_sums)
-        summed = [ref for pool in pools for ref in pool.vectors]
-        for ref in summed:
-            self._vectors_named.setdefault(ref, step.entry.payload.height)
-        if self._recomputer and self._has_all([*summed, *state.standing.carried]):
-            self._recomputer.check_failure(step, state, pools)
-        else:
-            self.verdict.unchecked.append(f"That the seal of round {state.round.number} failed.")
-
-    def _check_findings(self, step: Step) -> None:
-        """A lack of evidence or vectors is reported by itself."""
-        assert step.before is not None
-        digests, found = step.decision.payload.evidence, self._matcher.evidence
-        has_uploads = self._has_all(step.before.proving.uploads.values())
-        if self._recomputer and has_uploads and all(digest in found for digest in digests):
-            self._recomputer.check_findings(step, [found[digest] for digest in digests])
-        else:
-            self.verdict.unchecked_proofs.add(self._audited.number)
-
-    def _has_all(self, refs: Iterable[VectorRef]) -> bool:
-        return self.vectors is not None and all(map(self.vectors.has, refs))
-
-    def _close_round(self, summed: set[VectorRef]) -> None:
+    def _close_round(self) -> None:
         audited, verdict = self._audited, self.verdict
         self._matcher.read(self._index.of_round(audited.number), audited.state, audited)
         # A damaged file was read up to the damage. What follows is unread, and not missing.
@@ -231,18 +176,8 @@ class Replay:
         for height, gap in self._matcher.gaps(audited.number):
             self._lack(height, gap)
             audited.missing_events += 1
-        for step in self._findings:
-            self._check_findings(step)
+        self._rechecker.close(self._matcher.evidence)
         audited.timeline.sort(key=lambda timed: timed.sent_ms)
-        audited.vectors = list(self._vectors_named)
-        if self.vectors and self._recomputer:
-            for ref, height in self._vectors_named.items():
-                if ref in summed:
-                    continue
-                if self.vectors.has(ref):
-                    self._recomputer.read_through(ref)
-                elif ref.round > self.pruned_through:
-                    self._lack_vector(ref, height)
 
         if self.on_round:  # It may fail the round too.
             self.on_round(audited)
@@ -251,23 +186,30 @@ class Replay:
     def _add_to_verdict(self, audited: AuditedRound) -> None:
         """Only a round that has passed every check enters the verdict."""
         verdict = self.verdict
-        kinds = {
+        record, number = audited.record, audited.number
+        models = {
             "recomputed": verdict.recomputed,
             "digests": verdict.digests_only,
             "missing": verdict.lacking_vectors,
-            "skipped": verdict.skipped,
-            "abandoned": verdict.abandoned,
         }
-        if audited.record and (kind := audited.model_check or audited.record.outcome) in kinds:
-            kinds[kind].add(audited.number)
-        verdict.unconfirmed_sums += self._unconfirmed
+        if audited.model_check in models:
+            models[audited.model_check].add(number)
+        elif record and record.outcome == "skipped":
+            verdict.skipped.add(number)
+        elif record and record.outcome == "abandoned":
+            (verdict.failed_seals if record.failure else verdict.abandoned).add(number)
+        if check := audited.proof_check:
+            rounds = verdict.rechecked_proofs if check == "recomputed" else verdict.unchecked_proofs
+            rounds.add(number)
+        if check := audited.failure_check:
+            sure = check == "recomputed"
+            (verdict.rechecked_failures if sure else verdict.unchecked_failures).add(number)
+        elif audited.round.halt not in (None, HaltReason.HOLDERS_DISAGREE):
+            verdict.unchecked.append(f"Round {number} halted on the committer's word.")
+        if record and record.skip_reason is SkipReason.HOLDERS_DISAGREE:
+            verdict.disputed_proofs.add(number)
+        verdict.unconfirmed_sums += audited.unconfirmed_sums
         self._misbehaviour.examine_round(audited)
-        if audited.round.halt not in (None, HaltReason.HOLDERS_DISAGREE):
-            verdict.unchecked.append(f"Round {audited.number} halted on the committer's word.")
-
-    def _lack_vector(self, ref: VectorRef, height: int) -> None:
-        detail = f"ledger entry {height} rests on it, but it is missing or cut short"
-        self._lack(height, about_vector(ref, "missing_vector", detail))
 
     def _lack(self, height: int, finding: Finding) -> None:
         if self.trust.covers(height):
@@ -289,11 +231,8 @@ class Replay:
             self.on_round = None
         else:
             verdict.unfinished = standing_words(state)
-        self._close_round(set())
-        for ref in dict.fromkeys(state.standing.kept):
-            was_spared = ref.round <= self.pruned_through < state.round.number
-            if was_spared and self.vectors and not self.vectors.has(ref):
-                self._lack_vector(ref, chain.height - 1)
+        self._close_round()
+        self._rechecker.check_spared(state, chain.height - 1)
         self._orders.read(self._index.of_round(ORDERS), state, None)
         for height, gap in self._orders.gaps(None):
             self._lack(height, gap)

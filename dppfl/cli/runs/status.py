@@ -14,6 +14,8 @@ from dppfl.schemas import formats
 def command(run: str, as_json: bool) -> None:
     """Say where a run stands, and who is awaited. It checks far less than `dppfl audit`.
 
+    If the run waits for silent clients, or a client has stopped it, this names the remedy.
+
     RUN is a run's folder, an agent's folder or an archive from `dppfl export`.
     """
     from dppfl.cli.runs._open_run import open_run
