@@ -1,5 +1,6 @@
 """The words for what the crowd rule costs: at the founding, while a run waits, and if it stops."""
 
+import math
 from collections.abc import Collection
 
 from dppfl.protocol.cohorts import ExposureError
@@ -73,12 +74,20 @@ def _price(state: State) -> str:
     if state.rules.cohort_size:
         return "when a client drops out, the rest of its cohort sits the round out"
     price = "when a client drops out, a few others sit the round out with it"
-    # A cohort too small to split again is lost whole with any one of its clients.
-    largest_whole = min(2 * crowd - 1, clients - crowd)
-    if len(state.roster.cohorts) > 1 or clients - largest_whole >= quorum:
+    if len(state.roster.cohorts) > 1 or not _may_come_to_need_some(clients, crowd, quorum):
         return price
     few = quorum if clients == crowd + quorum and quorum < 2 * crowd else "few"
     return f"{price}, and every later round may then need a particular {few}"
+
+
+def _may_come_to_need_some(clients: int, crowd: int, quorum: int) -> bool:
+    """Whether seals can leave a cohort too small to split, and too large to do without."""
+    to_spare = clients - quorum
+    for size in range(max(crowd, to_spare + 1), min(2 * crowd, clients - crowd + 1)):
+        # Each seal splits off at least a crowd of the others, and at most those it can spare.
+        if crowd * math.ceil((clients - size) / to_spare) <= clients - size:
+            return True
+    return False
 
 
 def _always_needed(state: State) -> list[str]:

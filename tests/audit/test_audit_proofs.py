@@ -49,7 +49,7 @@ def test_a_failed_seal_and_the_cheat_behind_it_are_confirmed(cheated):
     assert told["abandoned_seals"] == []
     assert told["proved_cheats"] == told["misbehaviour"] == {"client-4": {"wrong_mask": [3]}}
     assert told["round"]["failure"] == "nonzero_check"
-    assert list(told["round"]["phase_seconds"])[-2:] == ["recover", "commit"]
+    assert list(told["round"]["phase_seconds"])[-2:] == ["upload", "recover"]
     text = cli("audit", cheated.root).stdout
     assert "this audit rechecked, and left out of the sums\n  client-4: wrong mask" in text
     assert "round 2: its sum failed, as the audit confirms" in text

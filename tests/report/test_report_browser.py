@@ -133,7 +133,7 @@ def test_the_grid_follows_the_colour_scheme(visit, troubled):
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
         await_colour(page, 0.37, 0.1, "counted")
         await_colour(page, 0.37, 0.3, "declined")
-        await_colour(page, 0.62, 0.1, "uncommitted")
+        await_colour(page, 0.62, 0.1, "waiting")
     assert len(backgrounds) == 2
 
 
@@ -170,6 +170,7 @@ def test_a_failed_seal_a_cheat_and_those_who_sat_out_are_shown(visit, tmp_path):
     mate = min(run.result.rounds[2].sat_out_for)
     await_colour(page, 2.5 / 4, (mate + 0.5) / 9, "waiting")
     await_colour(page, 2.5 / 4, 4.5 / 9, "refused")
+    await_colour(page, 1.5 / 4, 4.5 / 9, "uncommitted")
     page.set_viewport_size({"width": 320, "height": 700})
     assert page.evaluate(CUT_OFF) == []
 
