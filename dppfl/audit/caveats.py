@@ -43,8 +43,8 @@ def add_caveats(verdict: Verdict, trust: Trust) -> None:
         verdict.unchecked += [
             "Vouchers and links against their secret seeds: each proof, and each naming of a cheat,"
             " rests on one honest signer in every holder set.",
-            "That the findings name all the evidence that was sent: leaving some out can drop a"
-            " client, and cannot name one.",
+            "That the findings name all the evidence that was sent: leaving some out can get a"
+            " sound client dropped.",
         ]
     if state.rules.announces_lengths and state.rules.proofs != "always":
         verdict.unchecked.append(

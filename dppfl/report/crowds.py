@@ -24,17 +24,16 @@ _REMEDIES = {
 
 def promise_of_the_crowd(state: State) -> str:
     """What someone who reads the whole log can learn by adding and subtracting its sums."""
-    rules = state.rules
-    if rules.cohort_size:
-        return "Only whole cohorts are counted, so each client hides in its cohort's sum."
-    if not rules.keeps_crowds:
+    rules, exposed = state.rules, state.roster.exposed
+    if not (rules.keeps_crowds or rules.cohort_size):
         return "With crowd = 1, subtracting rounds with dropouts can reveal a client's update."
-    exposed = state.roster.exposed
-    but = f" but {some_names(exposed)}, whom an order exposed" if exposed else ""
-    return (
-        f"Clients are counted in cohorts of at least {rules.crowd} (crowd = {rules.crowd}), so"
-        f" subtracting rounds singles out nobody{but}."
-    )
+    counted = f"Clients are counted in cohorts of at least {rules.crowd} (crowd = {rules.crowd})"
+    if rules.cohort_size:
+        counted = "Only whole cohorts are counted"
+    shown = [f"{some_names(exposed)}, whom an order exposed"] * bool(exposed)
+    shown += ["those whom clip_ratio shortens"] * bool(rules.clip_ratio)
+    but = f" but {', and '.join(shown)}" if shown else ""
+    return f"{counted}, so subtracting rounds singles out nobody{but}."
 
 
 def cohorts_in(state: State) -> str:
@@ -45,7 +44,7 @@ def cohorts_in(state: State) -> str:
     rule = (
         "fixed by the hold-out gate" if state.rules.cohort_size else f"crowd = {state.rules.crowd}"
     )
-    return f"{len(sizes):,} of {span} client{'s' * (sizes[-1] > 1)} ({rule})"
+    return f"{len(sizes):,}, with {span} client{'s' * (sizes[-1] > 1)} in each ({rule})"
 
 
 def price_of_the_crowd(state: State) -> str:

@@ -39,7 +39,9 @@ BRIEFLY = {
 
 def proofs_in(state: State) -> str:
     if state.standing.proofs_on:
-        return "Proofs are on: a client that masks wrongly, or understates its length, is named."
+        return (
+            "Proofs are on: a client that masks wrongly, or sends far more than it said, is named."
+        )
     if state.rules.may_prove:
         return "Proofs are off until a round's sum fails its check. Then they name the client."
     return "Proofs are off for good: a wrongly masked upload " + (

@@ -46,7 +46,8 @@ def require_opens(run, facts, scratch):
         assert (row["proved"], row["waits"], row["splits"]) == (False, [], [])
     page = (scratch / "report/report.html").read_text()
     assert facts["federation"] in page and "Clients announce no lengths" in page
-    assert "singles out nobody" not in page
+    has_gate = bool(table["cohorts"])
+    assert ("singles out nobody" in page) == has_gate != ("can reveal" in page)
 
 
 @pytest.mark.parametrize("name", FACTS)

@@ -77,6 +77,8 @@ def test_the_price_is_what_the_contract_charges(founded, crowd):
 
 def test_the_gate_and_a_crowd_of_one_promise_only_what_they_keep(founded):
     assert "can reveal a client's update" in price_of_the_crowd(federation(founded, [9], crowd=1))
+    clipped = federation(founded, [9], crowd=3, clip_ratio=2)
+    assert "nobody but those whom clip_ratio shortens" in price_of_the_crowd(clipped)
     for crowd in (1, 3):
         one, three = (
             price_of_the_crowd(federation(founded, sizes, crowd=crowd, cohort_size=4))

@@ -48,6 +48,15 @@ def test_those_who_sit_out_are_told_with_the_client_that_they_lack(told):
     ]
 
 
+def test_many_waiting_cohorts_take_a_few_lines(told):
+    failing = {(round, 3 * round): math.nan for round in range(1, 7)}
+    failing |= {(7, 3 * round): math.nan for round in range(1, 7)}
+    result, (*_, last) = told(Uneven(failing), clients=36, rounds=7)
+    lines = [line for line in last.splitlines() if "sat out" in line]
+    assert len(lines) == 4 and re.search(r"\d+ more clients of \d cohorts sat out", lines[-1])
+    assert len(set(map(tuple, result.rounds[-1].sat_out_for.values()))) > 4
+
+
 def test_long_updates_outliers_and_shortening_are_named(told, tmp_path):
     task = Uneven({(1, 1): 64, (2, 2): 4096})
     result, (_, first, second) = told(task, clients=9, rounds=2, clip_ratio=2)
