@@ -16,6 +16,7 @@ from dppfl.schemas.wire.rules import FEWEST_CLIENTS
 _REMEDIES = {
     DropReason.OUTLIER: "Check its data and learning rate, or raise `outlier_ratio`",
     DropReason.LONE_CHANGE: "It changes a part of the model that the others leave as it is",
+    DropReason.NO_CHANGE: "It leaves a part of the model as it is, and so hides nobody",
     DropReason.TOO_SLOW: "Speed it up, or lengthen the deadline",
     DropReason.BAD_PROOF: "Its software cheats or is broken",
     DropReason.WRONG_MASK: "Its software cheats or is broken",

@@ -31,6 +31,7 @@ BRIEFLY = {
     DropReason.COHORT_INCOMPLETE: "another client of the cohort is missing",
     DropReason.COHORT_REJECTED: "cohort rejected by the hold-out gate",
     DropReason.LONE_CHANGE: "too few others change the same part of the model",
+    DropReason.NO_CHANGE: "it left a part of the model as it was, and so hid nobody",
     DropReason.NO_ROUND_KEY: "no round key sent to trace a wrong mask",
     DropReason.UNCHECKED: "the committee did not answer for the proof",
     DropReason.UNCONFIRMED_FAILURE: "proof failed on one member's word",

@@ -33,6 +33,7 @@ REASONS = {
     DropReason.BENCHED: ("excluded", "It had cheated or kept breaking groups, and rests a while."),
     DropReason.OUTLIER: ("excluded", "Its update was far longer than the median, or out of range."),
     DropReason.LONE_CHANGE: ("excluded", "It changed a part of the model that too few others did."),
+    DropReason.NO_CHANGE: ("excluded", "It left a part of the model as it was, and so hid nobody."),
     DropReason.REVOKED: ("excluded", "The operator revoked it."),
     DropReason.ABSENT: ("dropped", "It was silent, and announced no update."),
     DropReason.TOO_SLOW: ("dropped", "It was alive, but missed the phase's deadline."),
