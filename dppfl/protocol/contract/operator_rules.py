@@ -175,7 +175,8 @@ def safeguard(state: State, event: Event[Safeguard], verifier: Verifier) -> Writ
     can_prove = state.rules.may_prove or not order.proofs
     require(can_prove, Refusal.BAD_RULES, "this federation was founded without proofs")
     ratio, proofs_on = order.outlier_ratio or old.outlier_ratio, order.proofs or old.proofs_on
-    return {"standing": replace(old, outlier_ratio=ratio, proofs_on=proofs_on, blockers={})}
+    blockers = old.blockers if old.ending else {}  # A stopped run must still name them.
+    return {"standing": replace(old, outlier_ratio=ratio, proofs_on=proofs_on, blockers=blockers)}
 
 
 def retime(state: State, event: Event[Retime], verifier: Verifier) -> Writes:
