@@ -58,6 +58,12 @@ class Coordinator(Agent):
         rolls = [self._runners[phase].roll for phase in phases_of(current.stage)]
         return sorted(set().union(*(roll.unanswered for roll in rolls)))
 
+    @property
+    def missed(self) -> list[str]:
+        """The silent clients without which the round does not open."""
+        runner = self._runners[phases.OPEN] if self._phase is phases.OPEN else None
+        return sorted(runner.missed) if isinstance(runner, OpenRunner) else []
+
     def _begin_round(self) -> None:
         self._pulse = Pulse(self.now.seconds, self.state.standing.deadlines.silence)
         notes = RoundNotes(self._pulse, self._verifier)

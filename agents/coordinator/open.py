@@ -21,6 +21,7 @@ class OpenRunner(PhaseRunner):
         super().__init__(agent, notes)
         self._keys: dict[str, Event[MemberKey]] = {}
         self._unheard = admission.unheard(agent.state)
+        self.missed: frozenset[str] = frozenset()  # The silent, while they leave no lawful seal.
         self._join_by = math.inf
         self._next_look = -math.inf
 
@@ -58,7 +59,9 @@ class OpenRunner(PhaseRunner):
         is_first = state.round.number == 1
         if is_first or state.rules.keeps_crowds:
             silent = {n for n in state.clients if n in self._unheard or not self._alive(n)}
-            if not admission.can_seal(state, (n for n in state.clients if n not in silent)):
+            can_seal = admission.can_seal(state, (n for n in state.clients if n not in silent))
+            self.missed = frozenset(() if can_seal else silent)
+            if not can_seal:
                 if state.rules.keeps_crowds and state.partition.not_started:
                     absent = dict.fromkeys(sorted(silent), DropReason.ABSENT)
                     return Skip(SkipReason.FOR_NEWCOMERS, absent)
