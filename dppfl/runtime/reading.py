@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncGenerator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dppfl.agents.node.bookmark import Bookmark
 from dppfl.agents.node.chunks import Assembler, is_chunk
@@ -62,6 +62,14 @@ def load_bookmark(path: Path, genesis: bytes) -> Bookmark:
     return Bookmark(genesis, path.read_bytes() if path.exists() else b"")
 
 
+class Outlook(NamedTuple):
+    """What the committer will make of the orders on their way, if no round overtakes them."""
+
+    chain: Chain
+    accepted: list[bytes]  # Their digests.
+    refused: list[tuple[Order, RefusedError]]  # Those that claim the next free number.
+
+
 class LedgerReader:
     """For those who run no agent: each call reads on from where the last one stopped."""
 
@@ -76,10 +84,16 @@ class LedgerReader:
         self._positions = {} if positions is None else positions
 
     async def chain(self) -> Chain:
+        async for _ in self.news():
+            pass
+        return self._intake.chain
+
+    async def news(self) -> AsyncGenerator[Chain, None]:
+        """The chain after each new entry that the bus has now."""
         ends = await self._bus.ends([Topic.LEDGER])
         async for record in read_between(self._bus, dict(self._positions), ends):
-            self._take_entry(record)
-        return self._intake.chain
+            if self._take_entry(record):
+                yield self._intake.chain
 
     async def follow(self) -> AsyncGenerator[Chain, None]:
         """The chain after each new entry, for ever."""
@@ -90,13 +104,25 @@ class LedgerReader:
                         yield self._intake.chain
 
     async def with_waiting_orders(self) -> Chain:
-        """The chain as it will be once the committer has recorded the orders on their way."""
-        chain = self._intake.chain
+        return (await self.outlook()).chain
+
+    async def outlook(self) -> Outlook:
+        orders = []
         async for record in read_between(self._bus, {}, await self._bus.ends([Topic.OPERATOR])):
             if (event := self._event(record)) and isinstance(event.payload, Order):
-                with contextlib.suppress(RefusedError):
-                    chain = chain.extended(event.raw, Verifier())
-        return chain
+                orders.append(event)
+        chain, accepted, refused = self._intake.chain, [], []
+        # By number, as the committer takes them.
+        for order in sorted(orders, key=lambda order: order.payload.sequence):
+            try:
+                chain = chain.extended(order.raw, Verifier())
+            except RefusedError as refusal:
+                if order.payload.sequence == chain.state.standing.orders + 1:
+                    refused.append((order.payload, refusal))
+            else:
+                accepted.append(order.digest)
+                refused.clear()
+        return Outlook(chain, accepted, refused)
 
     def _take_entry(self, record: Record) -> bool:
         if (event := self._event(record)) is None:  # Perhaps a piece of an entry still to come.

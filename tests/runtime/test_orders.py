@@ -63,7 +63,8 @@ class Run(History):
 
     def record_orders(self):
         committer = Committer(self._signers["committer"], self.chain, None)
-        records = read_records(topic_path(self.log, Topic.OPERATOR), Topic.OPERATOR)
+        path = topic_path(self.log, Topic.OPERATOR)
+        records = read_records(path, Topic.OPERATOR) if path.exists() else ()
         inputs = [self.chain, *(parse(record.value) for record in records)]
         for given in inputs:
             for effect in committer.step(given, Now(0, 0)):
@@ -164,3 +165,50 @@ def test_a_deadline_is_given_once(run):
     twice = ("--deadline", "silence=3", "--deadline", "silence=4")
     assert "`silence` is given two" in run.amend(*twice, code=2)
     assert "--deadline takes KEY=VALUE" in run.amend("--deadline", "30", code=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (("--proofs",), "founded without proofs"),
+        (("--outlier-ratio", 50), "announce no lengths"),
+        (("--outlier-ratio", 1), "inf turns the rule off"),
+        (("--outlier-ratio", "nan"), "`outlier_ratio`"),
+    ],
+)
+def test_a_safeguard_that_cannot_be_is_refused(run, options, complaint):
+    assert complaint in run.amend(*options, code=2)
+    assert run.record_orders().orders == 0
+
+
+@pytest.fixture
+def guarded(run):
+    """The same run, as if it had been founded with lengths and with proofs in reserve."""
+    charter = replace(run.state.charter, rules=replace(run.state.rules, proofs="auto"))
+    run.chain = dataclasses.replace(
+        run.chain, state=dataclasses.replace(run.state, charter=charter)
+    )
+    return run
+
+
+def test_safeguards_change_nothing_else_and_are_not_ordered_twice(guarded):
+    before = guarded.state.standing
+    guarded.amend("--outlier-ratio", 50, "--proofs")
+    assert "already" in guarded.amend("--outlier-ratio", 50, "--proofs")
+    assert guarded.record_orders() == replace(before, outlier_ratio=50, proofs_on=True, orders=1)
+    guarded.amend("--outlier-ratio", "inf")
+    standing = guarded.record_orders()
+    assert (standing.outlier_ratio, standing.proofs_on) == (float("inf"), True)
+
+
+@pytest.mark.parametrize("ending", [Ending.BUDGET_SPENT, Ending.TOO_MANY_SKIPS])
+def test_a_safeguard_reopens_only_a_run_that_has_failed(guarded, ending):
+    guarded.end(ending)
+    guarded.amend("--proofs")
+    standing = guarded.record_orders()
+    assert (standing.proofs_on, standing.ending) == (True, None if ending.failed else ending)
+
+
+def test_a_wrong_deadline_keeps_the_safeguard_back_too(guarded):
+    assert "silence" in guarded.amend("--proofs", "--deadline", "silence=0", code=2)
+    assert guarded.record_orders().orders == 0

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import click
 
 from dppfl.cli.process import STOPS, exit_at_once, keep_signals_from_forks
-from dppfl.schemas.errors import DppflError, RunError
+from dppfl.schemas.errors import DppflError, InputError, RunError
 
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -26,6 +26,18 @@ metrics_option = click.option(
 allow_plain_option = click.option(
     "--allow-plain", is_flag=True, help="Accept a broker without TLS that is not on loopback."
 )
+alone_option = click.option(
+    "--alone", is_flag=True, help="Even if that exposes clients, which the order then names."
+)
+
+
+def refuse_idle_alone(alone: bool, genesis: bytes) -> None:
+    from dppfl.protocol.contract.chain import Chain
+
+    rules = Chain.begin(genesis).state.rules
+    if alone and (rules.cohort_size or not rules.keeps_crowds):
+        why = "the gate's cohorts never change" if rules.cohort_size else "crowd is 1"
+        raise InputError(f"--alone would have no effect, since {why}. Remove it")
 
 
 @contextmanager

@@ -4,7 +4,14 @@ from pathlib import Path
 
 import click
 
-from dppfl.cli.deployment._shared import FILE, FOLDER, operator_argument, writing
+from dppfl.cli.deployment._shared import (
+    FILE,
+    FOLDER,
+    alone_option,
+    operator_argument,
+    refuse_idle_alone,
+    writing,
+)
 
 
 @click.command("enrol", short_help="Add clients to a deployed run.")
@@ -14,6 +21,7 @@ from dppfl.cli.deployment._shared import FILE, FOLDER, operator_argument, writin
 @click.option("--out", type=FOLDER, help="Where the new folders go.  [default: DIR]")
 @click.option("--bus", metavar="URL", help="The new clients' broker.  [default: the operator's]")
 @click.option("--fabric", type=FILE, help="A file whose [fabric] table names their peer.")
+@alone_option
 def command(
     folder: Path,
     requests: tuple[Path, ...],
@@ -21,10 +29,12 @@ def command(
     out: Path | None,
     bus: str | None,
     fabric: Path | None,
+    alone: bool,
 ) -> None:
     """Put the clients of these signing requests on the ledger, and make a folder for each.
 
-    They take part from the round after the current one.
+    They take part from the round after the current one, as a new cohort, so they must number at
+    least `crowd`.
     """
     from msgspec.structs import replace
 
@@ -41,6 +51,7 @@ def command(
 
     operator = operator_folder(folder)
     authority, settings = authority_in(operator), operator.settings()
+    refuse_idle_alone(alone, operator.genesis)
     settings = replace(settings, bus=bus or settings.bus, metrics=None)
     parse_address(settings.bus, settings.broker)
     if fabric is not None:
@@ -72,7 +83,7 @@ def command(
     with writing(parent):
         outcome = give_order(
             operator.root,
-            lambda _, number: Enrol(number, certificates),
+            lambda _, number: Enrol(number, certificates, alone),
             before_sending=make_folders,
         )
     click.echo(outcome)

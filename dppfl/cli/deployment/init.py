@@ -56,6 +56,8 @@ def command(
     """
     from dppfl.identity.agent_folder import AgentFolder
     from dppfl.identity.enrolment import Applicant
+    from dppfl.protocol.contract.chain import Chain
+    from dppfl.report.crowds import price_of_the_crowd
     from dppfl.runtime.deployed.founding import Plan, found_deployment
     from dppfl.schemas.errors import InputError
     from dppfl.schemas.settings.fabric_file import peer_of, read_fabric_table
@@ -88,11 +90,13 @@ def command(
     with writing(folder):
         parties = found_deployment(folder, plan, lambda line: click.echo(line, err=True))
 
-    click.echo(f"Federation: {AgentFolder(folder / OPERATOR).federation.hex()}")
+    operator = AgentFolder(folder / OPERATOR)
+    click.echo(f"Federation: {operator.federation.hex()}")
     for party in parties:
         key = "with a new key" if party.key else "for the key in its request"
         click.echo(f"  {folder / party.name}: {' '.join((party.role, *party.hosts))}, {key}")
     click.echo(f"  {folder / OPERATOR}: the certificate authority's key. Keep it to yourself.")
+    click.echo(price_of_the_crowd(Chain.begin(operator.genesis).state), err=True)
     if sum(party.role == Role.MEMBER and bool(party.key) for party in parties):
         click.echo(
             "Whoever holds the members' keys can take their places and read single updates. "
