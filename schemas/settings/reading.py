@@ -37,6 +37,12 @@ _TOML_SLIPS = {
     r"=\s*(True|TRUE|False|FALSE|(?i:yes|no))\b": "Write true or false",
     r"=\s*(?!true|false)[A-Za-z./~]": "Put text in quotes",
 }
+# These have no false or 0, which is what people try first.
+_HOW_TO_TURN_OFF = {
+    "crowd": "1 turns the rule off",
+    "outlier_ratio": "inf turns the rule off",
+    "clip_ratio": "leave it out to shorten no update",
+}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -185,8 +191,10 @@ def convert_settings(given: Mapping[str, Any], shape: type[S]) -> S:
         if path and close == [unknown[1]]:
             hint = f"; move it above the first [section], since it now falls under [{path}]"
         raise InputError(f"unknown setting `{path + '.' if path else ''}{unknown[1]}`{hint}")
-    if problem.startswith("Invalid enum value"):
-        problem += f"; choose one of {', '.join(_known_keys(shape)[path])}"
+    if choices := _known_keys(shape).get(path):
+        problem += f"; choose one of {', '.join(choices)}"
+    if path in _HOW_TO_TURN_OFF:
+        problem += f"; {_HOW_TO_TURN_OFF[path]}"
     if problem.startswith("Expected `array`"):
         problem += '; write a list, as in ["a", "b"] or [-1]'
     raise InputError(f"setting `{path}`: {problem}" if path else problem)

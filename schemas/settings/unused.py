@@ -4,6 +4,7 @@ Only what a user gives is judged, and never the rules on a ledger or a run's sav
 spell out every default.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -158,6 +159,12 @@ def _of_the_rules(settings: Settings | Scenario) -> Unused:
         yield "server.second_momentum server.epsilon", 'set server.optimizer = "adam", or remove it'
     if rules.cohort_size is None:
         yield "cohort_tolerance", "there are no cohorts. Set cohort_size, or remove it"
+    founded = rules.as_founded(settings.clients)
+    if (rules.min_clients or math.inf) < (crowd := founded.crowd or 1):
+        yield "min_clients", f"no seal counts fewer than crowd ({crowd}). Raise it, or lower crowd"
+    if (rules.clip_ratio or 0) >= (ratio := founded.outlier_ratio or math.inf):
+        why = f"an update over outlier_ratio ({ratio:g}) sits out unshortened. Keep it below that"
+        yield "clip_ratio", why
     for client, row in settings.willingness.items():
         if row.get(client):
             yield f"willingness.{client}.{client}", _OWN_MATE

@@ -17,7 +17,19 @@ from dppfl.schemas.settings.reading import flattened, parse_assignments, parse_s
         ({"range": float("nan")}, "`range`"),
         ({"field": "compact"}, "needs a range"),
         ({"field": "compact", "range": 1e9}, "range (1e+09)"),
-        ({"field": "tiny"}, "choose one of compact, standard"),
+        ({"field": "tiny"}, "choose one of auto, compact, standard"),
+        ({"crowd": 0}, "1 turns the rule off"),
+        ({"crowd": False}, "1 turns the rule off"),
+        ({"crowd": 2.5}, "`crowd`"),
+        ({"crowd": 6}, "crowd (6) exceeds clients (5)"),
+        ({"outlier_ratio": 0}, "inf turns the rule off"),
+        ({"outlier_ratio": "off"}, "inf turns the rule off"),
+        ({"outlier_ratio": float("nan")}, "`outlier_ratio`"),
+        ({"clip_ratio": 0.5}, "leave it out"),
+        ({"clip_ratio": float("inf")}, "leave it out"),
+        ({"clip_ratio": 2, "proofs": "never"}, "clip_ratio needs proofs"),
+        ({"proofs": True}, "choose one of always, auto, never"),
+        ({"proofs": "on"}, "choose one of always, auto, never"),
         ({"threshold": 4}, "threshold (4) exceeds members (3)"),
         ({"threshold": 1}, "`threshold`"),
         ({"members": 10}, "`members`"),
@@ -92,6 +104,16 @@ def test_a_slip_in_a_file_is_explained(tmp_path, text, hint):
 def test_assignments_reach_sections():
     given = parse_assignments(["server.optimizer=adam", "server.momentum = 0.5", "seed=3"])
     assert given == {"server": {"optimizer": "adam", "momentum": 0.5}, "seed": 3}
+
+
+@pytest.mark.parametrize("spelling", ["inf", "+inf", '"inf"', '"Infinity"'])
+def test_the_outlier_rule_is_turned_off_by_infinity(tmp_path, spelling):
+    (tmp_path / "run.toml").write_text(f"outlier_ratio = {spelling}")
+    for given in (
+        read_toml(tmp_path / "run.toml"),
+        parse_assignments([f"outlier_ratio={spelling}"]),
+    ):
+        assert parse_settings(given).rules.outlier_ratio == float("inf")
 
 
 def test_every_path_starts_from_its_file(tmp_path):

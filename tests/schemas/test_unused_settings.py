@@ -31,6 +31,9 @@ def no_effect(name):
         ({"server": {"optimizer": "momentum", "epsilon": 0.1}}, "server.epsilon"),
         ({"server": {"second_momentum": 0.9}}, "server.second_momentum"),
         ({"cohort_tolerance": 0.005}, "cohort_tolerance"),
+        ({"crowd": 5, "min_clients": 4}, "min_clients"),
+        ({"clip_ratio": 1000}, "clip_ratio"),
+        ({"clip_ratio": 4, "outlier_ratio": 3}, "clip_ratio"),
         ({"aggregation": "chain"}, "aggregation"),
         ({"third_member_score": 2}, "third_member_score"),
         ({"willingness": {"client-0": {"client-0": 2}}}, "willingness.client-0.client-0"),
@@ -72,9 +75,10 @@ def test_a_value_that_asks_for_nothing_passes(tmp_path):
     assert run(adding(lambda _: 1), tmp_path, aggregation="digests", **nothing).rounds_committed
 
 
-def test_range_binds_the_standard_field_too(tmp_path):
-    result = run(adding(lambda at: 9 if at.client == 0 else 1), tmp_path, range=2)
-    assert result.rounds[0].dropped == {0: "out_of_range"}
+@pytest.mark.parametrize("field", ["auto", "standard"])
+def test_range_binds_the_other_fields_too(tmp_path, field):
+    result = run(adding(lambda at: 9 if at.client == 0 else 1), tmp_path, range=2, field=field)
+    assert result.rounds[0].dropped == {0: "out_of_range", 4: "cohort_incomplete"}
 
 
 def test_an_extended_run_refuses_another_schema(tmp_path):
