@@ -19,8 +19,9 @@ from dppfl.report.summary import RoundSummary, RunSummary
 from dppfl.results import Result, RoundResult
 from dppfl.runtime.founding import StartingModel, require_workable, standard_parties
 from dppfl.runtime.local import folder as local_folder
+from dppfl.runtime.local.resuming import require_same_run
 from dppfl.runtime.local.run import LocalRun, Outcome
-from dppfl.runtime.result import require_moved
+from dppfl.runtime.result import require_moved, why_it_failed, why_it_halted
 from dppfl.runtime.task.thread import lock_of
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.reading import merged, parse_settings, read_toml, with_absolute_paths
@@ -28,7 +29,7 @@ from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.settings.task import TaskSettings
 from dppfl.schemas.settings.unused import refuse_unused_in_a_run
 from dppfl.schemas.task import Task
-from dppfl.schemas.wire.reasons import Ending
+from dppfl.schemas.wire.reasons import DropReason, Ending
 from dppfl.storage.files import exclusive
 from dppfl.storage.model_file import load_metadata
 from dppfl.storage.run_folder import RunFolder
@@ -60,7 +61,7 @@ def run(
     chosen = _settled(saved, given)
     charter = local_folder.saved_charter(folder)
     if charter is not None:
-        local_folder.require_same_run(folder, parse_settings(saved), chosen)
+        require_same_run(folder, charter.rules, parse_settings(saved), chosen)
     elif chosen.extend:
         raise InputError(f"extend: {folder.root} holds no run")
     began_with = parse_settings(saved) if folder.genesis.exists() else None
@@ -174,23 +175,31 @@ def _on_own_loop(work: Coroutine[Any, Any, T]) -> T:
 
 
 def _require_success(state: State, folder: RunFolder, view: Progress) -> None:
-    standing, record = state.standing, state.record
-    if state.round.halt:
-        raise RunError(
-            f"the run halted in round {state.round.number}: {state.round.halt.words}."
-            f" `dppfl abandon {folder.root}` gives up this round's seal, at a price in privacy"
-        )
+    standing = state.standing
     if standing.committed and standing.ending and not standing.ending.failed:
         return
-    assert record is not None and record.skip_reason is not None
-    cause = f"{standing.skips_in_a_row} rounds in a row were skipped ({record.skip_reason.words})"
-    if standing.ending is not Ending.TOO_MANY_SKIPS:
-        cause = record.skip_reason.words
+    kept = f"\nIts last model is in {folder.model}." if standing.committed else ""
+    if state.round.halt:
+        raise RunError(
+            f"the run halted in round {state.round.number}: {why_it_halted(state)}."
+            f" `dppfl abandon {folder.root}` gives up this round's seal, at a price in privacy."
+            + kept
+        )
     shown = f"\nThe last error was at {view.last_failure}" if view.last_failure else ""
     raise RunError(
-        f"the run stopped with {standing.committed} of {standing.rounds} rounds committed:"
-        f" {cause}.{shown}"
+        f"{why_it_failed(state)}{_way_past_a_blocker(state, folder)}{kept}{shown}"
     ) from view.last_error
+
+
+def _way_past_a_blocker(state: State, folder: RunFolder) -> str:
+    if state.standing.ending is not Ending.BLOCKED or state.record is None:
+        return ""
+    is_outlier = DropReason.OUTLIER in state.record.dropped.values()
+    ratio = ", with another `outlier_ratio` if you give one" if is_outlier else ""
+    return (
+        f" --out {folder.root} resumes the run{ratio}."
+        " A new run with more clients, or with crowd = 1, would not depend on one client."
+    )
 
 
 def _result(outcome: Outcome, folder: RunFolder) -> Result:

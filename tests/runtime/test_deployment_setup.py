@@ -11,9 +11,12 @@ import dppfl
 from dppfl.agents.jobs.vector_jobs import Unmask
 from dppfl.identity.agent_folder import AgentFolder, authority_in, write_certificate
 from dppfl.protocol.contract.chain import Chain
+from dppfl.runtime.deployed.acls import topics_written_by
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.fabric_file import read_fabric_settings
 from dppfl.schemas.wire.primitives import Role
+from dppfl.schemas.wire.reasons import HaltReason
+from dppfl.schemas.wire.topics import Topic
 
 BUS = "kafka://127.0.0.1:9092"  # Nothing here connects to it.
 
@@ -32,6 +35,23 @@ def test_each_party_gets_its_own_key_and_no_other(tmp_path):
         assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
     assert "task" in settings_of(root / "client-0")
     assert "task" not in settings_of(root / "member-0")
+
+
+@pytest.mark.parametrize(
+    ("options", "price"),
+    [
+        (["--clients", 4], "every round needs all 4"),
+        (["--clients", 9], "at least 3 (crowd = 3)"),
+        (["--clients", 4, "--set", "crowd=1"], "can reveal a client's update"),
+    ],
+)
+def test_the_founder_is_told_the_price_of_the_crowd(tmp_path, options, price):
+    assert price in cli("init", tmp_path / "f", "--bus", BUS, "--task", task_in(tmp_path), *options)
+
+
+def test_only_clients_and_members_may_write_proofs():
+    writers = {role for role in Role if Topic.PROOF in topics_written_by(role)}
+    assert writers == {Role.CLIENT, Role.MEMBER}
 
 
 def test_a_client_gets_only_its_own_row_of_willingness(tmp_path):
@@ -144,11 +164,15 @@ async def test_unsafe_folders_and_settings_are_refused(tmp_path):
         await run_agent(root / "member-0")
 
 
-def test_a_halted_run_goes_on_once_its_seal_is_abandoned(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("proofs", "blamed"), [("always", "a member's mask sum"), ("never", "nobody is named")]
+)
+def test_a_halted_run_goes_on_once_its_seal_is_abandoned(tmp_path, monkeypatch, proofs, blamed):
     settings = {"task": task_in(tmp_path), "clients": 3, "rounds": 1, "out": tmp_path / "run"}
+    settings["proofs"] = proofs
     with monkeypatch.context() as patch:
-        patch.setattr(Unmask, "run", lambda *_: None)  # As when the zero coordinates are wrong.
-        with pytest.raises(RunError, match="halted in round 1"):
+        patch.setattr(Unmask, "run", lambda *_: HaltReason.NONZERO_CHECK)
+        with pytest.raises(RunError, match=f"halted in round 1: nonzero check.*{blamed}"):
             dppfl.run(progress=False, **settings)
     assert "Abandoning the seal of round 1" in cli("abandon", tmp_path / "run")
     assert "round 2 has no seal" in cli("abandon", tmp_path / "run", code=2)

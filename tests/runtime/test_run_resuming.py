@@ -14,6 +14,7 @@ import dppfl
 from dppfl.agents.jobs.vector_jobs import Unmask
 from dppfl.runtime.orders import give_order
 from dppfl.schemas.wire.decisions import Revoke
+from dppfl.schemas.wire.reasons import HaltReason
 
 
 class Stepping:
@@ -88,7 +89,7 @@ def test_an_interrupt_stops_the_training_that_is_under_way(tmp_path):
 
 def test_extending_a_run_whose_seal_was_abandoned_gives_all_its_rounds(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Unmask, "run", lambda *_: None)
+        patch.setattr(Unmask, "run", lambda *_: HaltReason.NONZERO_CHECK)
         with pytest.raises(dppfl.RunError, match="halted"):
             run(Stepping(1), tmp_path)
     assert cli("abandon", tmp_path / "run").exit_code == 0
@@ -100,7 +101,7 @@ def test_a_revocation_moves_no_other_clients_shard(tmp_path):
     seen = set()
     task = adding(lambda at: seen.add((at.client, at.clients)) or 1)
     out = run(task, tmp_path).out
-    give_order(out, lambda _, number: Revoke(number, "client-0"))
+    give_order(out, lambda _, number: Revoke(number, "client-0", alone=True))
     seen.clear()
     run(task, tmp_path, rounds=2, extend=True)
     assert seen == {(client, 5) for client in (1, 2, 3, 4)}

@@ -10,6 +10,8 @@ from core_tasks import Scripted, adding, run
 from safetensors.numpy import load_file, save_file
 
 import dppfl
+from dppfl.agents.jobs.vector_jobs import Unmask
+from dppfl.schemas.wire.reasons import HaltReason
 
 
 def test_large_changes_are_not_clipped(tmp_path):
@@ -84,20 +86,21 @@ def raising(_):
         (raising, "task_error", "ZeroDivisionError: no data today"),
     ],
 )
-def test_a_bad_update_affects_only_its_sender(tmp_path, capsys, bad, reason, logged):
+def test_a_bad_update_sits_out_with_no_more_than_a_crowd(tmp_path, capsys, bad, reason, logged):
     def step(weights, context):
         return bad(weights["w"]) if context.client == 2 else {"w": weights["w"] + 0.5}
 
     result = run(Scripted({"w": np.zeros(3, np.float32)}, step), tmp_path)
     assert result.weights["w"].tolist() == [0.5] * 3
-    assert (result.rounds[0].clients, result.rounds[0].dropped) == ([0, 1, 3, 4], {2: reason})
+    assert result.rounds[0].clients == [0, 1, 3]
+    assert result.rounds[0].dropped == {2: reason, 4: "cohort_incomplete"}
     assert logged in capsys.readouterr().err
     assert logged.encode() not in (result.out / "log/ready.log").read_bytes()
 
 
 def test_a_change_past_the_declared_range_sits_out(tmp_path):
     task = adding(lambda at: 2.5 if at.client == 0 else -2)
-    result = run(task, tmp_path, field="compact", range=2)
+    result = run(task, tmp_path, field="compact", range=2, crowd=1)
     assert result.rounds[0].dropped == {0: "out_of_range"}
     assert result.weights["w"].tolist() == [-2] * 3
 
@@ -113,6 +116,15 @@ def test_a_round_with_too_few_clients_is_skipped_and_not_counted(tmp_path):
     result = run(task, tmp_path, rounds=2)
     assert [len(each.clients) for each in result.rounds] == [5, 0, 5]
     assert result.weights["w"].tolist() == [2] * 3
+
+
+def test_skips_around_a_failed_seal_are_not_said_to_be_in_a_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(Unmask, "run", lambda *_: HaltReason.NONZERO_CHECK)
+    task = adding(lambda at: 1 if at.round == 2 else np.nan)
+    with pytest.raises(
+        dppfl.RunError, match="0 of 1 rounds committed: it skipped 2 rounds without"
+    ):
+        run(task, tmp_path, crowd=3, max_skips=2)
 
 
 def test_clients_that_never_return_stop_the_run(tmp_path):

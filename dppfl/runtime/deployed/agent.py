@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 import structlog
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from dppfl.agents.base import Agent
 from dppfl.agents.coordinator import Coordinator
@@ -17,28 +17,39 @@ from dppfl.chaincode_adapter.interface import Ledger
 from dppfl.chaincode_adapter.replicated import ReplicatedLedger
 from dppfl.identity.agent_folder import AgentFolder
 from dppfl.learning.load import description_of, load_task
+from dppfl.protocol.contract import admission
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
 from dppfl.report.summary import RoundSummary
-from dppfl.report.words import Measure
+from dppfl.report.words import Measure, some_of
 from dppfl.runtime.agent_factory import make_agent
 from dppfl.runtime.connect import fabric_ledger, remote_bus
+from dppfl.runtime.deployed.measures import measures_of
 from dppfl.runtime.deployed.metrics import serving_metrics
 from dppfl.runtime.driver import Driver
 from dppfl.runtime.founding import StartingModel
 from dppfl.runtime.reading import LedgerReader
-from dppfl.runtime.result import require_moved, save_result
+from dppfl.runtime.result import require_moved, save_result, why_it_failed, why_it_halted
 from dppfl.runtime.task.record import TaskRecord, settings_of
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.agent import AgentSettings
 from dppfl.schemas.task import Task
+from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import Role
-from dppfl.schemas.wire.reasons import Refusal
+from dppfl.schemas.wire.reasons import Ending
 from dppfl.storage.files import exclusive, make_private_folder
 from dppfl.storage.vector_folder import VectorFolder
 
 _ENROLMENT_POLL_S = 0.2
 _PROGRESS_S = 30.0
+_LOOK_S = 1.0
+_NAMES_LOGGED = 10
+_USUAL_WAY_ON = " The operator's `dppfl amend` lets it go on"
+_WAYS_ON = {
+    Ending.TOO_FEW_CLIENTS_LEFT: "",  # The cause says it.
+    Ending.BLOCKED: " The operator can also remove it with `dppfl revoke`."
+    " Then `dppfl amend`, which takes --outlier-ratio and --deadline, lets the run go on",
+}
 
 
 class DeployedAgent:
@@ -54,6 +65,7 @@ class DeployedAgent:
         self._vectors = VectorFolder(folder.private.vectors, durable=False)
         self._task: Task | None = None
         self._driver: Driver | None = None
+        self._coordinator: Coordinator | None = None
         self._orders_due = 0
         self._logged_round = 0
         self._moved_at = time.time()
@@ -155,6 +167,7 @@ class DeployedAgent:
             task=self._task,
             willingness=self._settings.willingness,
         )
+        self._coordinator = agent if isinstance(agent, Coordinator) else None
         return [agent]
 
     def _is_revoked(self, state: State) -> bool:
@@ -179,7 +192,7 @@ class DeployedAgent:
             self._log.error(
                 "the run has halted, and waits for the operator's `dppfl abandon`",
                 round=state.round.number,
-                reason=state.round.halt.words,
+                reason=why_it_halted(state),
             )
         elif record is not None and record.number > self._logged_round:
             self._logged_round = record.number
@@ -188,16 +201,41 @@ class DeployedAgent:
             self._log.info(f"round {summary.outcome}", round=summary.round, **facts)
 
     async def _report_waits(self) -> None:
+        """Every so often while the ledger stands still, and at once if clients are missed."""
+        told_at, told_of = time.time(), list[str]()
         while True:
-            await asyncio.sleep(_PROGRESS_S)
-            if self._driver is not None and time.time() - self._moved_at > _PROGRESS_S:
-                now = self._driver.node.chain.state.round
-                awaited = {"awaiting": names[:10]} if (names := self._awaited()) else {}
-                self._log.info("waiting", round=now.number, stage=str(now.stage), **awaited)
+            await asyncio.sleep(_LOOK_S)
+            if self._driver is None:
+                continue
+            state, still_s = self._driver.node.chain.state, time.time() - self._moved_at
+            # After a skip, clients that are back take a moment to be heard.
+            missed = self._missed(state) if still_s > state.standing.deadlines.heartbeat else []
+            is_news = bool(self._coordinator and missed and missed != told_of)
+            if is_news or min(still_s, time.time() - told_at) > _PROGRESS_S:
+                told_at = time.time()
+                self._tell_of_a_wait(state, missed)
+            told_of = missed
 
-    def _awaited(self) -> list[str]:
-        agents = self._driver.node.agents.values() if self._driver else ()
-        return [name for each in agents if isinstance(each, Coordinator) for name in each.awaited]
+    def _tell_of_a_wait(self, state: State, missed: list[str]) -> None:
+        now = state.round
+        if missed and self._coordinator:
+            self._log.warning(
+                "no lawful seal is possible without more clients, so nobody trains",
+                round=now.number,
+                silent=some_of(missed, _NAMES_LOGGED),
+                remedy="start their agents, or remove them with `dppfl revoke`",
+            )
+            return
+        names = self._coordinator.awaited if self._coordinator else missed
+        awaited = {"awaiting": names[:_NAMES_LOGGED]} if names else {}
+        self._log.info("waiting", round=now.number, stage=str(now.stage), **awaited)
+
+    def _missed(self, state: State) -> list[str]:
+        """The coordinator hears who is silent now. The others know who was in the last round."""
+        if self._coordinator:
+            return self._coordinator.missed
+        is_opening = state.round.stage is Stage.OPENING and not state.standing.ending
+        return admission.awaited_to_open(state) if is_opening and state.record else []
 
     def _finish(self, state: State) -> None:
         standing = state.standing
@@ -209,10 +247,7 @@ class DeployedAgent:
             save_result(path, state, self._vectors, self._frozen)
             self._log.info("saved the model", round=standing.result.round, path=str(path))
         if standing.ending.failed or not standing.committed:
-            raise RunError(
-                f"the run stopped with {standing.committed} of {standing.rounds} rounds committed: "
-                f"{standing.ending.words}. The operator's `dppfl amend` lets it go on"
-            )
+            raise RunError(why_it_failed(state) + _WAYS_ON.get(standing.ending, _USUAL_WAY_ON))
         require_moved(state, self._folder.genesis)
         self._log.info("the run has ended", ending=str(standing.ending), rounds=standing.committed)
 
@@ -230,24 +265,6 @@ class DeployedAgent:
         yield GaugeMetricFamily("dppfl_connected", "Whether the broker answers", connected)
         if driver is None:
             return
-        state = driver.node.chain.state
-        counted = len(state.record.counted) if state.record else 0
-        for name, meaning, value in (
-            ("round", "The current round's number", state.round.number),
-            ("rounds_committed", "Rounds committed so far", state.standing.committed),
-            ("rounds_wanted", "Rounds that the run is to commit", state.standing.rounds),
-            (
-                "skips_in_a_row",
-                "Rounds skipped since the last commit",
-                state.standing.skips_in_a_row,
-            ),
-            ("clients_enrolled", "Clients that may take part", len(state.clients)),
-            ("clients_counted", "Clients counted in the last round", counted),
-            ("ledger_height", "Decisions on the ledger", driver.node.chain.height),
-            ("ledger_moved_timestamp_seconds", "When the last one was read", self._moved_at),
-        ):
-            yield GaugeMetricFamily(f"dppfl_{name}", meaning, value)
-        refused = CounterMetricFamily("dppfl_refused_records", "Records skipped", labels=["reason"])
-        for reason in Refusal:
-            refused.add_metric([reason], driver.node.intake.refused[reason])
-        yield refused
+        chain = driver.node.chain
+        missed = self._coordinator.missed if self._coordinator else None
+        yield from measures_of(chain, self._moved_at, driver.node.intake.refused, missed)

@@ -28,20 +28,7 @@ from dppfl.storage.private_folder import PrivateFolder
 from dppfl.storage.run_folder import RunFolder
 from dppfl.storage.vector_folder import VectorFolder
 
-_OF_ONE_CALL = ("out", "private", "extend")
-_FREE_TO_CHANGE = (
-    *_OF_ONE_CALL,
-    "dropout",
-    "member_dropout",
-    "deadlines",
-    "download",
-    "broker",
-    "fabric",
-)
-_CHANGE_BY_EXTENDING = (
-    *("rounds", "willingness"),
-    *("task", "data", "csv", "label", "table", "mnist"),
-)
+OF_ONE_CALL = ("out", "private", "extend")
 
 
 class _Identities(Frozen, frozen=True):
@@ -79,35 +66,10 @@ def saved_settings(folder: RunFolder) -> dict[str, Any]:
 
 
 def save_settings(folder: RunFolder, settings: Settings) -> None:
-    kept = {key: value for key, value in flattened(settings).items() if key not in _OF_ONE_CALL}
+    kept = {key: value for key, value in flattened(settings).items() if key not in OF_ONE_CALL}
     write_atomically(
         folder.settings, tomli_w.dumps({"run_format": formats.RUN_FOLDER} | kept).encode()
     )
-
-
-def require_same_run(folder: RunFolder, old: Settings, new: Settings) -> None:
-    before, after = flattened(old), flattened(new)
-    if new.fabric and not old.fabric:
-        raise InputError(f"{folder.root} holds a run on the embedded ledger; name a new folder")
-    for key in sorted(before.keys() | after.keys()):
-        if before.get(key) == after.get(key) or key in _FREE_TO_CHANGE:
-            continue
-        if key in _CHANGE_BY_EXTENDING and new.extend:
-            continue
-        way = "add --extend to go on with it, or " if key in _CHANGE_BY_EXTENDING else ""
-        name, was = _first_change(key, before.get(key), after.get(key))
-        raise InputError(
-            f"{folder.root} holds a run with another `{name}` ({was!r:.80});"
-            f" {way}name a new folder for a new run"
-        )
-
-
-def _first_change(name: str, old: object, new: object) -> tuple[str, object]:
-    """The whole name of a setting that differs, such as `server.momentum`, and its old value."""
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return name, old
-    key = min(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
-    return _first_change(f"{name}.{key}", old.get(key), new.get(key))
 
 
 def _private_folder(folder: RunFolder, private: str | None, federation: bytes) -> PrivateFolder:

@@ -1,7 +1,7 @@
 """A whole federation in one process."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,6 +23,7 @@ from dppfl.runtime.founding import StartingModel
 from dppfl.runtime.local.folder import LocalFederation, disk_warning, save_settings
 from dppfl.runtime.local.history import History, PastRound
 from dppfl.runtime.log_copy import copy_log
+from dppfl.runtime.orders import safeguard_for
 from dppfl.runtime.reading import LedgerReader
 from dppfl.runtime.result import save_result
 from dppfl.runtime.task.record import TaskRecord, settings_of
@@ -130,14 +131,23 @@ class LocalRun:
         if folder.model.exists():  # Kept, but not to be taken for the model of the rounds to come.
             folder.model.replace(folder.earlier_model(standing.result.round))
         # An order such as `dppfl abandon` may be waiting, and has taken the next number.
-        coming = (await LedgerReader(bus, chain).with_waiting_orders()).state.standing
-        order: Order = Retime(coming.orders + 1, settings.deadlines)
-        if coming.ending or settings.rounds != coming.rounds:
-            order = Amend(order.sequence, settings.rounds, settings.deadlines)
-        elif settings.deadlines == coming.deadlines:
-            return
-        signed = self._federation.signers[OPERATOR].sign(order, round=0, sent_ms=unix_ms())
-        await bus.publish(Topic.OPERATOR, OPERATOR, [signed.raw])
+        coming = await LedgerReader(bus, chain).with_waiting_orders()
+        signer = self._federation.signers[OPERATOR]
+        for order in self._orders_for(coming.state):
+            signed = signer.sign(order, round=0, sent_ms=unix_ms())
+            await bus.publish(Topic.OPERATOR, OPERATOR, [signed.raw])
+
+    def _orders_for(self, state: State) -> Iterator[Order]:
+        """Safeguards come first, so that no round of a reopened run goes without them."""
+        settings, standing, number = self._settings, state.standing, state.standing.orders + 1
+        ratio, proofs = settings.rules.outlier_ratio, settings.rules.proofs == "always"
+        if safeguard := safeguard_for(state, number, ratio, proofs=proofs):
+            yield safeguard
+            number += 1
+        if standing.ending or settings.rounds != standing.rounds:
+            yield Amend(number, settings.rounds, settings.deadlines)
+        elif settings.deadlines != standing.deadlines:
+            yield Retime(number, settings.deadlines)
 
     def _record_task(self) -> None:
         record = TaskRecord(self._federation.private, self._task_settings)
