@@ -30,7 +30,7 @@ from dppfl.schemas.wire.decisions import Stop
 from dppfl.schemas.wire.primitives import OPERATOR
 from dppfl.schemas.wire.rules import Deadlines
 from dppfl.soak.processes import task as process_task
-from dppfl.soak.processes.checks import ExpectedModel, audit_problems, memory_problems
+from dppfl.soak.processes.checks import ExpectedModel, Fairness, audit_problems, memory_problems
 from dppfl.soak.processes.faults import FaultPlan, Strike, refuse_what_cannot_be_injected
 from dppfl.soak.processes.pool import DPPFL, Process
 from dppfl.soak.report import Failure, Report, RoundWatch
@@ -123,6 +123,7 @@ class _Soak:
         self._watch = RoundWatch(self._report, self._state, time.monotonic())
         self._plan = FaultPlan(scenario, self._roles, seed, time.monotonic())
         self._expected = ExpectedModel(scenario.clients)
+        self._fairness = Fairness(self._state.clients)
 
     async def run(self, duration: float, *, tour: bool) -> Report:
         task = asyncio.current_task()
@@ -159,7 +160,8 @@ class _Soak:
             before, self._state, now = self._state, chain.state, time.monotonic()
             self._watch.note(chain.state, now)
             self._plan.ledger_moved(chain.state, now)
-            if chain.state.round.number != before.round.number:
+            if chain.state.record and chain.state.round.number != before.round.number:
+                self._fairness.round_closed(chain.state.record)
                 self._expected.round_closed(chain.state)
                 for agent in self._agents:
                     agent.sample_memory()
@@ -222,6 +224,11 @@ class _Soak:
     def _check(self) -> None:
         for invariant, problems in (
             ("one commit a round", self._expected.problems(self._state, self._folders)),
+            ("no honest client is blamed", self._fairness.blame_problems()),
+            (
+                "no client is singled out",
+                self._fairness.crowd_problems(self._state.partition.crowd),
+            ),
             ("memory is level", memory_problems(self._agents)),
             ("the audit passes", audit_problems(self._operator.root)),
         ):
