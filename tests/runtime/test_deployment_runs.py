@@ -7,8 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 
 import pytest
 from brokers import Cable, bridged, free_port, opened, until, values_in
@@ -19,24 +17,28 @@ from deployments import (
     cli,
     cli_beside,
     count_in,
+    federation_of,
+    get,
     init,
     run_agent,
     run_to_end,
     running,
+    state_when,
     task_in,
 )
 
 import dppfl
 from dppfl.bus.disk import read_records, topic_path
+from dppfl.bus.mqtt.log import MqttLog
 from dppfl.chaincode_adapter.embedded import EmbeddedLedger
 from dppfl.chaincode_adapter.replicated import ReplicatedLedger
 from dppfl.identity.agent_folder import AgentFolder
-from dppfl.protocol.contract.chain import Chain
 from dppfl.runtime.log_copy import up_to_date
-from dppfl.runtime.reading import LedgerReader
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.scenario import parse_scenario
 from dppfl.schemas.wire.decisions import Amend
+from dppfl.schemas.wire.envelope import parse
+from dppfl.schemas.wire.events import Proof
 from dppfl.schemas.wire.reasons import RefusedError
 from dppfl.schemas.wire.rules import Deadlines
 from dppfl.schemas.wire.topics import Topic
@@ -47,21 +49,16 @@ pytest_plugins = ["broker_fixtures"]
 pytestmark = pytest.mark.broker
 
 
-def federation_of(root):
-    return AgentFolder(root / "operator").federation.hex()
+async def test_kafka_and_mqtt_clients_train_and_prove_together_among_junk(
+    kafka, mosquitto, tmp_path, monkeypatch
+):
+    fetched, fetch = set(), MqttLog.fetch
 
+    def noting(log, positions):
+        fetched.update(topic for topic, _ in positions)
+        return fetch(log, positions)
 
-async def state_when(kafka, root, condition):
-    async with opened(kafka.url, federation_of(root)) as bus:
-        reader = LedgerReader(bus, Chain.begin(AgentFolder(root / "operator").genesis))
-        async with contextlib.aclosing(reader.follow()) as chains:
-            async for chain in chains:
-                if condition(chain.state):
-                    return chain.state
-    raise AssertionError("a ledger is followed for ever")
-
-
-async def test_kafka_and_mqtt_clients_train_together_among_junk(kafka, mosquitto, tmp_path):
+    monkeypatch.setattr(MqttLog, "fetch", noting)
     root = init(tmp_path, kafka.url, "--mqtt", mosquitto.url, "--mqtt-clients", 2)
     junk = [b"", b"\xc1", b"\xc1\xff\xff", b"\xdd\xff\xff\xff\xff", b"\x91" * 100_000]
     async with opened(kafka.url, federation_of(root)) as bus:
@@ -70,7 +67,15 @@ async def test_kafka_and_mqtt_clients_train_together_among_junk(kafka, mosquitto
     async with bridged(federation_of(root), kafka.url, mosquitto.url) as bridge:
         await run_to_end(root)
         assert bridge.answered
+        assert fetched == {Topic.LEDGER, Topic.COMMIT}  # No client reads the others' proofs.
         assert "PASS" in await cli_beside("audit", root / "client-2")
+    copied = read_records(
+        topic_path(AgentFolder(root / "client-2").run.log, Topic.PROOF), Topic.PROOF
+    )
+    proofs = (
+        event for record in copied if isinstance((event := parse(record.value)).payload, Proof)
+    )
+    assert {event.sender for event in proofs} == set(AGENTS[-3:])
     assert {count_in(root / name) for name in ("committer", "client-0", "client-2")} == {2}
 
 
@@ -148,12 +153,14 @@ async def test_clients_are_enrolled_and_revoked_during_a_run(kafka, tmp_path):
     cli("request", tmp_path / "late", "--role", "client")
     async with running(root) as founders:
         await state_when(kafka, root, lambda state: state.standing.committed >= 5)
-        assert "on the ledger" in await cli_beside("enrol", root, tmp_path / "late" / "late.csr")
+        enrol = ("enrol", root, tmp_path / "late" / "late.csr")
+        assert "late would join" in await cli_beside(*enrol, code=2)
+        assert "on the ledger.\nIt exposes late:" in await cli_beside(*enrol, "--alone")
         shutil.copytree(root / "late", tmp_path / "late", dirs_exist_ok=True)
         async with running(tmp_path, ["late"]) as newcomers:
             await state_when(kafka, root, lambda s: s.record and "late" in s.record.counted)
             assert "not an enrolled client" in await cli_beside("revoke", root, "nobody", code=2)
-            await cli_beside("revoke", root, "client-0")
+            assert "It exposes client-0:" in await cli_beside("revoke", root, "client-0", "--alone")
             with pytest.raises(RunError, match="has revoked client-0"):
                 await founders.pop("client-0")
             rest = ("client-1", "client-2", "late")
@@ -205,16 +212,6 @@ def test_a_run_on_kafka_leaves_a_folder_that_audits_alone(kafka, tmp_path):
     assert set(result.weights["w"]) == {2}
     shutil.move(out, tmp_path / "handed-over")
     assert "PASS: 2 models" in cli("audit", tmp_path / "handed-over")
-
-
-def get(port, path):
-    try:
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}") as response:
-            return response.status, response.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, error.read().decode()
-    except OSError:
-        return None, ""
 
 
 @pytest.mark.parametrize("broker_is_up", [True, False])

@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import urllib.error
+import urllib.request
 
+from brokers import opened
 from click.testing import CliRunner
 
 from dppfl.cli import main
 from dppfl.identity.agent_folder import AgentFolder
+from dppfl.protocol.contract.chain import Chain
 from dppfl.runtime.deployed.agent import DeployedAgent
+from dppfl.runtime.reading import LedgerReader
 from dppfl.storage.model_file import load_weights
 
 AGENTS = ["coordinator", "committer", *(f"{r}-{k}" for r in ("member", "client") for k in range(3))]
@@ -78,3 +83,38 @@ def count_in(path):
     """The rounds that went into a party's model, each of which added 1 to every weight."""
     [value] = set(load_weights(AgentFolder(path).run.model)["w"].tolist())
     return value
+
+
+def agents_of(clients):
+    return [*AGENTS[:-3], *(f"client-{index}" for index in range(clients))]
+
+
+def federation_of(root):
+    return AgentFolder(root / "operator").federation.hex()
+
+
+async def states_until(kafka, root, condition):
+    """Each state of the ledger from its start, up to the first that meets the condition."""
+    states = []
+    async with opened(kafka.url, federation_of(root)) as bus:
+        reader = LedgerReader(bus, Chain.begin(AgentFolder(root / "operator").genesis))
+        async with contextlib.aclosing(reader.follow()) as chains:
+            async for chain in chains:
+                states.append(chain.state)
+                if condition(chain.state):
+                    return states
+    raise AssertionError("a ledger is followed for ever")
+
+
+async def state_when(kafka, root, condition):
+    return (await states_until(kafka, root, condition))[-1]
+
+
+def get(port, path):
+    try:
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}") as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+    except OSError:
+        return None, ""
