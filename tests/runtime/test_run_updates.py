@@ -90,12 +90,18 @@ def test_a_bad_update_sits_out_with_no_more_than_a_crowd(tmp_path, capsys, bad, 
     def step(weights, context):
         return bad(weights["w"]) if context.client == 2 else {"w": weights["w"] + 0.5}
 
-    result = run(Scripted({"w": np.zeros(3, np.float32)}, step), tmp_path)
+    result = run(Scripted({"w": np.zeros(3, np.float32)}, step), tmp_path, range=1e6)
     assert result.weights["w"].tolist() == [0.5] * 3
     assert result.rounds[0].clients == [0, 1, 3]
     assert result.rounds[0].dropped == {2: reason, 4: "cohort_incomplete"}
     assert logged in capsys.readouterr().err
     assert logged.encode() not in (result.out / "log/ready.log").read_bytes()
+
+
+def test_a_huge_change_sits_out_though_no_range_is_declared(tmp_path):
+    result = run(adding(lambda at: 1e30 if at.client == 2 else 0.5), tmp_path)
+    assert result.rounds[0].dropped == {2: "outlier", 4: "cohort_incomplete"}
+    assert result.weights["w"].tolist() == [0.5] * 3
 
 
 def test_a_change_past_the_declared_range_sits_out(tmp_path):
