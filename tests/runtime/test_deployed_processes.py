@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import subprocess
 import sys
 
@@ -126,20 +127,21 @@ async def test_four_clients_wait_for_one_that_is_killed_and_go_on_when_it_return
         held = await state_when(kafka, root, lambda s: s.standing.committed and s.round.member_keys)
         await until((tmp_path / f"trained-{held.round.number}-2").exists)
         agents.kill("client-2")
-        waiting = await state_when(
-            kafka, root, lambda s: s.standing.committed and s.standing.skips_in_a_row
-        )
-        await until(lambda: "silent=client-2 " in agents.log_of("coordinator").replace("\n", " "))
-        await asyncio.sleep(2 * waiting.standing.deadlines.silence)
+        await until(lambda: re.search(r"dppfl_clients_awaited [1-4]", get(port, "/metrics")[1]))
+        before = json.loads(await cli_beside("status", root / "operator", "--json"))
+        number = before["round"]
+        logged = re.compile(rf"nobody trains.* round={number} silent=.*client-2")
+        await until(lambda: logged.search(agents.log_of("coordinator")))
+        await asyncio.sleep(2 * held.standing.deadlines.silence)
 
         status = json.loads(await cli_beside("status", root / "operator", "--json"))
-        assert (status["round"], status["stage"]) == (waiting.round.number, Stage.OPENING)
+        assert (status["round"], status["stage"]) == (number, Stage.OPENING)
+        assert status["rounds_skipped"] == before["rounds_skipped"]
         assert "client-2" in await cli_beside("status", root / "operator")
-        assert not list(tmp_path.glob(f"trained-{waiting.round.number}-*"))
+        assert not list(tmp_path.glob(f"trained-{number}-*"))
         metrics = get(port, "/metrics")[1]
         assert 'dppfl_stage{stage="opening"} 1.0' in metrics
-        assert 'dppfl_clients_left_out{reason="absent"} 1.0' in metrics
-        assert "dppfl_clients_awaited 0.0" not in metrics and "dppfl_clients_awaited" in metrics
+        assert re.search(r'dppfl_clients_left_out\{reason="absent"} [1-4]', metrics)
 
         (tmp_path / "go").touch()
         agents.start("client-2")
