@@ -32,7 +32,7 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     assert installed("-c", "import dppfl.bus as b; print(b.__file__)").stdout.startswith(str(site))
     demo = installed("-m", "dppfl", "run", ROOT / "examples/demo.toml", "--out", "demo", "--json")
     assert json.loads(demo.stdout)["accuracy"] > 0.9
-    for shown in ("bundled sample", "regrouping", "committee recovery"):
+    for shown in ("bundled sample", "dropped, left before", "committee recovery"):
         assert shown in demo.stderr
     installed("-m", "dppfl", "audit", "demo")
     installed("-m", "dppfl", "report", "demo")
