@@ -137,7 +137,8 @@ async def test_four_clients_wait_for_one_that_is_killed_and_go_on_when_it_return
         status = json.loads(await cli_beside("status", root / "operator", "--json"))
         assert (status["round"], status["stage"]) == (number, Stage.OPENING)
         assert status["rounds_skipped"] == before["rounds_skipped"]
-        assert "client-2" in await cli_beside("status", root / "operator")
+        assert "client-2" in status["silent"]
+        assert "so nobody trains" in await cli_beside("status", root / "operator")
         assert not list(tmp_path.glob(f"trained-{number}-*"))
         metrics = get(port, "/metrics")[1]
         assert 'dppfl_stage{stage="opening"} 1.0' in metrics

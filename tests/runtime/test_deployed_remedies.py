@@ -43,7 +43,7 @@ async def test_a_blocked_run_names_the_client_and_goes_on_with_another_ratio(kaf
     root = init(tmp_path, kafka.url, source=source)
     async with running(root) as agents:
         for agent in agents.values():
-            with pytest.raises(RunError, match=r"1 of 2 .*client-1 \(outlier\).*--outlier-ratio"):
+            with pytest.raises(RunError, match=r"1 of 2 .*client-1 \(outlier\).*`dppfl amend`"):
                 await agent
     assert count_in(root / "committer") == count_in(root / "client-0") == 1
 

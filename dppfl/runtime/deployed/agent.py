@@ -17,9 +17,9 @@ from dppfl.chaincode_adapter.interface import Ledger
 from dppfl.chaincode_adapter.replicated import ReplicatedLedger
 from dppfl.identity.agent_folder import AgentFolder
 from dppfl.learning.load import description_of, load_task
-from dppfl.protocol.contract import admission
 from dppfl.protocol.contract.chain import Chain
 from dppfl.protocol.contract.state import State
+from dppfl.report.crowds import how_to_go_on, silent_clients, why_it_stopped
 from dppfl.report.summary import RoundSummary
 from dppfl.report.words import Measure, some_of
 from dppfl.runtime.agent_factory import make_agent
@@ -34,9 +34,7 @@ from dppfl.runtime.task.record import TaskRecord, settings_of
 from dppfl.schemas.errors import InputError, RunError
 from dppfl.schemas.settings.agent import AgentSettings
 from dppfl.schemas.task import Task
-from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import Role
-from dppfl.schemas.wire.reasons import Ending
 from dppfl.storage.files import exclusive, make_private_folder
 from dppfl.storage.vector_folder import VectorFolder
 
@@ -44,12 +42,6 @@ _ENROLMENT_POLL_S = 0.2
 _PROGRESS_S = 30.0
 _LOOK_S = 1.0
 _NAMES_LOGGED = 10
-_USUAL_WAY_ON = " The operator's `dppfl amend` lets it go on"
-_WAYS_ON = {
-    Ending.TOO_FEW_CLIENTS_LEFT: "",  # The cause says it.
-    Ending.BLOCKED: " The operator can also remove it with `dppfl revoke`."
-    " Then `dppfl amend`, which takes --outlier-ratio and --deadline, lets the run go on",
-}
 
 
 class DeployedAgent:
@@ -232,10 +224,7 @@ class DeployedAgent:
 
     def _missed(self, state: State) -> list[str]:
         """The coordinator hears who is silent now. The others know who was in the last round."""
-        if self._coordinator:
-            return self._coordinator.missed
-        is_opening = state.round.stage is Stage.OPENING and not state.standing.ending
-        return admission.awaited_to_open(state) if is_opening and state.record else []
+        return self._coordinator.missed if self._coordinator else silent_clients(state)
 
     def _finish(self, state: State) -> None:
         standing = state.standing
@@ -247,7 +236,10 @@ class DeployedAgent:
             save_result(path, state, self._vectors, self._frozen)
             self._log.info("saved the model", round=standing.result.round, path=str(path))
         if standing.ending.failed or not standing.committed:
-            raise RunError(why_it_failed(state) + _WAYS_ON.get(standing.ending, _USUAL_WAY_ON))
+            way_on = how_to_go_on(state, is_trial=False)
+            if not why_it_stopped(state):
+                way_on = "The operator's `dppfl amend` lets it go on"
+            raise RunError(" ".join(filter(None, (why_it_failed(state), way_on))))
         require_moved(state, self._folder.genesis)
         self._log.info("the run has ended", ending=str(standing.ending), rounds=standing.committed)
 
