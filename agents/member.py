@@ -7,7 +7,8 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from dppfl.agents.base import Agent, Entropy, Job, Recorded, Remember
-from dppfl.agents.jobs.vector_jobs import SumMasks
+from dppfl.agents.jobs.vector_jobs import SumEarly, SumMasks
+from dppfl.agents.mask_summing import MaskSumming
 from dppfl.agents.vouching import Vouching
 from dppfl.protocol.contract import statements
 from dppfl.protocol.contract.chain import Chain
@@ -71,6 +72,7 @@ class Member(Agent):
         self._begun: set[Duty] = set()
         self._nonces_shown: set[int] = set()
         self._vouching = Vouching(self, self._seeds)
+        self._summing = MaskSumming(self, self._seeds)
 
     def _remember(self, memory: Memory | None) -> None:
         self._memory = memory
@@ -94,6 +96,8 @@ class Member(Agent):
             self._keep_beating()
             if stage is Stage.READY:
                 self._send_receipts()
+            elif stage is Stage.UPLOAD:
+                self._summing.begin()
             elif stage is Stage.FIXED:
                 self._show_nonce()
             elif stage in (Stage.PROVING, Stage.TRACING):
@@ -192,24 +196,19 @@ class Member(Agent):
         if memory.seal is None:
             self._remember(Memory(memory.format, memory.round, memory.round_key, state.round.seal))
         held = state.committee.held_by(self.name)
-        for duty in sorted(self._requested, key=lambda duty: not duty[2]):
-            if duty not in self._begun and duty[0] < len(state.pools) and duty[1] in held:
+        requested, self._requested = self._requested, []
+        for duty in sorted(requested, key=lambda duty: not duty[2]):
+            if self._summing.is_busy_with(duty[1]):
+                self._requested.append(duty)
+            elif duty not in self._begun and duty[0] < len(state.pools) and duty[1] in held:
                 self._begun.add(duty)
-                self._sum_masks(*duty)
-        self._requested = []
-
-    def _sum_masks(self, pool: int, holder_set: int, publish: bool) -> None:
-        state = self.state
-        seeds = tuple(
-            MaskScope(state.charter.federation, self._round, client).stream_seed(
-                holder_set, self._seeds[state.round.entrants[client].announcement][holder_set]
-            )
-            for client in state.pools[pool]
-        )
-        self.start(SumMasks(state, self.name, pool, holder_set, publish, seeds))
+                self._summing.answer(*duty)
 
     def _finish(self, job: Job, result: Any) -> None:
         round = job.state.round
+        if isinstance(job, SumEarly):
+            self._summing.finished(job, result)
+            return
         if isinstance(job, SumMasks):
             assert round.seal is not None
             result = MaskSum(round.seal, job.pool, job.holder_set, result, job.publish)

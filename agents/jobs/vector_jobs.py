@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from dppfl.agents.base import Job, Workspace
@@ -10,16 +11,18 @@ from dppfl.protocol.aggregation import aggregate
 from dppfl.protocol.contract.entrants import update_of
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.model import Model
-from dppfl.protocol.secure_sum.sums import FailedSumError, Pool, write_masked
+from dppfl.protocol.secure_sum.sums import FailedSumError, Pool, combined, write_masked
 from dppfl.protocol.secure_sum.vectors import (
+    Bytes,
     CorruptVectorError,
     VectorError,
     VectorWriter,
+    chunk_span,
     write_whole,
 )
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import MaskSum, Upload
-from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.primitives import VectorRef, chunk_count
 from dppfl.schemas.wire.reasons import HaltReason
 
 
@@ -81,19 +84,42 @@ class AwaitVector(Job):
 
 
 @dataclass(frozen=True, repr=False)
+class SumEarly(Job):
+    holder_set: int
+    seeds: tuple[bytes, ...]
+
+    def run(self, workspace: Workspace) -> Bytes:
+        size = self.state.vector_bytes
+        words_of = combined(self.state.encoding.field, size, added=self.seeds)
+        total = np.empty(size, np.uint8)
+        workspace.each(
+            lambda chunk: np.copyto(total[chunk_span(chunk)], words_of(chunk).view(np.uint8)),
+            chunk_count(size),
+        )
+        return total
+
+
+@dataclass(frozen=True, repr=False)
 class SumMasks(Job):
     member: str
     pool: int
     holder_set: int
     publish: bool
     seeds: tuple[bytes, ...]
+    early: Bytes | None = None  # The sum of `seeds` and `surplus`, if it is worth starting from.
+    surplus: tuple[bytes, ...] = ()
 
     def run(self, workspace: Workspace) -> VectorRef:
-        state = self.state
+        state, early, each = self.state, self.early, workspace.each
         create = workspace.vectors.create if self.publish else VectorWriter
         writer = create(state.round.number, self.member, state.vector_bytes)
         field = state.encoding.field
-        return write_masked(writer, field, values=None, added=self.seeds, each=workspace.each)
+        if early is None:
+            return write_masked(writer, field, values=None, added=self.seeds, each=each)
+        if not self.surplus:
+            return write_whole(writer, early, each)
+        stored = [lambda chunk: early[chunk_span(chunk)]]
+        return write_masked(writer, field, None, stored=stored, subtracted=self.surplus, each=each)
 
 
 @dataclass(frozen=True, repr=False)

@@ -76,11 +76,14 @@ def write_masked(
     field: Field,
     values: GiveValues | None,
     *,
-    added: Sequence[bytes],
+    stored: Sequence[Callable[[int], Bytes]] = (),
+    added: Sequence[bytes] = (),
     subtracted: Sequence[bytes] = (),
     each: ForEach,
 ) -> VectorRef:
-    words_of = combined(field, writer.size, values=values, added=added, subtracted=subtracted)
+    words_of = combined(
+        field, writer.size, values=values, stored=stored, added=added, subtracted=subtracted
+    )
     each(lambda chunk: writer.write(chunk, words_of(chunk)), writer.chunks)
     return writer.finish()
 

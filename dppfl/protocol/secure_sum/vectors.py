@@ -82,17 +82,17 @@ def check_chunk(ref: VectorRef, index: int, data: Bytes) -> Bytes:
 
 def write_whole(writer: VectorWriter, data: NDArray[Any], each: ForEach = in_order) -> VectorRef:
     flat = data.reshape(-1).view(np.uint8)
-    each(lambda index: writer.write(index, flat[_span(index)]), writer.chunks)
+    each(lambda index: writer.write(index, flat[chunk_span(index)]), writer.chunks)
     return writer.finish()
 
 
 def read_whole(source: VectorSource, ref: VectorRef, each: ForEach = in_order) -> Bytes:
     data = np.empty(ref.size, np.uint8)
-    each(lambda index: np.copyto(data[_span(index)], source.read(ref, index)), ref.chunks)
+    each(lambda index: np.copyto(data[chunk_span(index)], source.read(ref, index)), ref.chunks)
     return data
 
 
-def _span(index: int) -> slice:
+def chunk_span(index: int) -> slice:
     return slice(index * CHUNK_BYTES, (index + 1) * CHUNK_BYTES)
 
 
@@ -108,7 +108,7 @@ class MemoryVectors:
     def read(self, ref: VectorRef, index: int) -> Bytes:
         if ref not in self.held:
             raise MissingVectorError(ref)
-        return check_chunk(ref, index, self.held[ref][_span(index)])
+        return check_chunk(ref, index, self.held[ref][chunk_span(index)])
 
     def create(self, round: int, owner: str, size: int) -> VectorWriter:
         return _MemoryWriter(self, round, owner, size)
@@ -120,7 +120,7 @@ class _MemoryWriter(VectorWriter):
         self._store, self._data = store, np.empty(size, np.uint8)
 
     def _keep(self, index: int, data: Bytes) -> None:
-        self._data[_span(index)] = data
+        self._data[chunk_span(index)] = data
 
     def finish(self) -> VectorRef:
         ref = super().finish()
