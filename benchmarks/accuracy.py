@@ -9,10 +9,12 @@ import resource
 import runpy
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
 from plain_averaging import average_rounds
+from public_record import audited_rounds, upload_size
 from safetensors.torch import load_model
 from torch.utils.data import TensorDataset
 
@@ -33,6 +35,9 @@ def run(label, task=None, inspect=None, **settings):
         print(
             f"{label}: {result.accuracy:.2%}, {time.process_time() - started:.0f} CPU s", flush=True
         )
+        sealed = (each for each in audited_rounds(result.out) if each.round.uploads)
+        for size, rounds in Counter(map(upload_size, sealed)).items():
+            print(f"  {size:.2f} bytes a parameter in {rounds} rounds", flush=True)
         if inspect:
             inspect(result)
     return result

@@ -1,6 +1,7 @@
-"""What the commands behind docs/experiments.md share."""
+"""What the commands behind docs/experiments.md and docs/cohorts.md share."""
 
 import argparse
+import math
 import tempfile
 from contextlib import contextmanager
 from functools import cache
@@ -13,17 +14,28 @@ CLIENTS = 20
 # Larger batches than the task's own take under half the time, and there are some sixty runs.
 TRAINING = {"batch_size": 128, "learning_rate": 0.1}
 SPLITS = {"IID": TRAINING, "non-IID": TRAINING | {"split": "dirichlet", "alpha": 0.5}}
+# Broken groups are regrouped, and no client announces or proves a length.
+PAPER = {"crowd": 1, "field": "standard", "proofs": "never", "outlier_ratio": math.inf}
+CROWDS = {"default": {}, "crowd = 1": {"crowd": 1}}
 
 
-def command_line(description, *, rounds=None):
-    """An experiment that trains names its usual `rounds`."""
+def command_line(description, *, rounds=None, seeds=None):
+    """An experiment that trains names its usual `rounds`. One that pools `seeds` has no plot."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--plot", type=Path, help="draw the result in this file (needs matplotlib)")
+    if seeds:
+        parser.add_argument("--seeds", type=int, nargs="+", default=seeds)
+    else:
+        parser.add_argument("--plot", type=Path, help="draw the result here (needs matplotlib)")
     if rounds:
         parser.add_argument("--data", type=Path, help="MNIST's IDX files; else the bundled sample")
         parser.add_argument("--rounds", type=int, default=rounds)
+    if rounds and not seeds:
         parser.add_argument("--seed", type=int, default=0)
     return parser
+
+
+def each_seed(arguments):
+    return [argparse.Namespace(**vars(arguments), seed=seed) for seed in arguments.seeds]
 
 
 @cache
@@ -50,6 +62,9 @@ def context(client, clients, number, arguments):
 @contextmanager
 def federation(task, arguments, *, deadlines=None, **settings):
     """A finished run, whose folder lasts as long as the block."""
+    # Nobody drops out unasked, however busy the machine. But a round waits this long for those
+    # that are asked to.
+    silence = 0.5 if settings.get("dropout") else 120
     with tempfile.TemporaryDirectory() as folder:
         yield dppfl.run(
             task,
@@ -58,8 +73,7 @@ def federation(task, arguments, *, deadlines=None, **settings):
             seed=arguments.seed,
             out=Path(folder, "run"),
             progress=False,
-            # Nobody drops out here, however busy the machine.
-            deadlines={"silence": 120, "join": 120} | (deadlines or {}),
+            deadlines={"silence": silence, "join": silence} | (deadlines or {}),
             **settings,
         )
 

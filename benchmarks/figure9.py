@@ -8,6 +8,7 @@ import sys
 import numpy as np
 from experiment import (
     CLIENTS,
+    PAPER,
     SPLITS,
     command_line,
     federation,
@@ -24,6 +25,11 @@ import dppfl
 COHORT_SIZE = 4
 # The worst case for cohorts: the first five attackers are each in another one.
 ATTACKERS = (1, 5, 9, 13, 17, 3, 7, 11)
+AGAINST_A_WRONG_MASK = {
+    "the paper's scheme": PAPER,
+    "with the hold-out gate": PAPER | {"cohort_size": COHORT_SIZE},
+    "the defaults": {},
+}
 
 
 def named_by_audit(folder):
@@ -37,7 +43,7 @@ def tampered(task, arguments, kinds, count):
     """The final accuracy, and the cells of a table's row."""
     agents = dict(zip(ATTACKERS[:count], itertools.cycle(kinds)))
     deadlines = {"upload": arguments.wait}
-    with played_by(agents), federation(task, arguments, deadlines=deadlines) as result:
+    with played_by(agents), federation(task, arguments, deadlines=deadlines, **PAPER) as result:
         named = named_by_audit(result.out)
     found = sum(agent.fault in named.pop(f"client-{i}", ()) for i, agent in agents.items())
     counted = np.mean([len(each.clients) for each in result.rounds if each.committed])
@@ -51,6 +57,14 @@ def unchecked(task, arguments, count):
         if max(np.abs(tensor).max() for tensor in weights.values()) > 1e6:
             break
     return task.test_score(weights)
+
+
+def wrongly_masked(task, arguments, settings):
+    try:
+        with played_by({ATTACKERS[0]: WrongMask}), federation(task, arguments, **settings) as run:
+            return f"{run.accuracy:.2%}", ", ".join(named_by_audit(run.out)) or "nobody"
+    except dppfl.RunError as error:
+        return str(error).partition(".")[0], "nobody"
 
 
 def tampering(arguments):
@@ -67,16 +81,9 @@ def tampering(arguments):
     for name, kind in TAMPERERS.items():
         print_row(f"{most}, {name}", *tampered(task, arguments, [kind], most)[1], "")
 
-    print_header("One client with a wrong mask", "Result")
-    for label, cohort_size in (("no cohorts", None), ("cohorts", COHORT_SIZE)):
-        try:
-            with (
-                played_by({ATTACKERS[0]: WrongMask}),
-                federation(task, arguments, cohort_size=cohort_size) as result,
-            ):
-                print_row(label, f"{result.accuracy:.2%}")
-        except dppfl.RunError as error:
-            print_row(label, str(error).partition(".")[0])
+    print_header("One client with a wrong mask", "Result", "Named")
+    for label, settings in AGAINST_A_WRONG_MASK.items():
+        print_row(label, *wrongly_masked(task, arguments, settings))
     return {"Tampering": lines}
 
 
@@ -85,7 +92,7 @@ def poisoned(task, arguments, poison, count, cohort_size):
     attackers = ATTACKERS[:count]
     try:
         poisoned_task = Poisoned(task, poison, attackers)
-        with federation(poisoned_task, arguments, cohort_size=cohort_size) as result:
+        with federation(poisoned_task, arguments, cohort_size=cohort_size, **PAPER) as result:
             rounds = [each for each in result.rounds if each.committed]
     except dppfl.RunError as error:  # The weights overflowed, or no cohort was ever accepted.
         print(error, file=sys.stderr)

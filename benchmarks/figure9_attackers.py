@@ -52,7 +52,7 @@ class CorruptUpload(_ChangesItsMasking):
 
 
 class WrongMask(_ChangesItsMasking):
-    """Signs a vector with a mask that nobody holds. No check before the seal can tell."""
+    """Signs a vector with a mask that nobody holds. Only a proof can tell whose it is."""
 
     def _changed(self, job):
         return replace(job, added=(*job.added, os.urandom(32)))

@@ -9,7 +9,7 @@ from dppfl.protocol.model import Layout, Model
 from dppfl.protocol.model.encoding import encoding_for
 from dppfl.protocol.model.update import encoded_update
 from dppfl.protocol.reputation import STARTING_REPUTATION
-from dppfl.protocol.secure_sum.shares import Wave, share_seeds
+from dppfl.protocol.secure_sum.shares import Wave, shared_secret
 from dppfl.protocol.secure_sum.sums import Pool, vector_bytes, write_masked
 from dppfl.protocol.secure_sum.vectors import MemoryVectors, in_order, read_whole, write_whole
 from dppfl.schemas.wire.rules import Rules
@@ -22,6 +22,7 @@ class SharedSum:
 
     def __init__(self, base, clients):
         self._base, self._encoding = base, encoding_for(Rules(), clients)
+        self._scale = 2.0 ** self._encoding.scales[0]  # Every part has the same.
         self._vectors, self._uploads = MemoryVectors(), {}
 
     def share(self, group):
@@ -31,12 +32,13 @@ class SharedSum:
         public = {name: key.public_key().public_bytes_raw() for name, key in keys.items()}
         size = vector_bytes(self._encoding.field, self._base.layout.parameters)
         for name, local in group.items():
-            mates = {mate: key for mate, key in public.items() if mate != name}
-            received, given = share_seeds(wave, name, keys[name], mates)
+            mates = (mate for mate in group if mate != name)
+            secrets = {mate: shared_secret(keys[name], public[mate]) for mate in mates}
+            received, given = wave.share_seeds(name, secrets)
             self._uploads[name] = write_masked(
                 self._vectors.create(1, name, size),
                 self._encoding.field,
-                encoded_update(local, self._base, self._encoding, weight=1.0),
+                encoded_update(local, self._base, [self._scale] * len(self._base.layout.parts)),
                 added=received,
                 subtracted=given,
                 each=in_order,
@@ -52,7 +54,7 @@ class SharedSum:
     def mean_update(self):
         field, uploads = self._encoding.field, tuple(self._uploads.values())
         pool = Pool(tuple(self._uploads), uploads, mask_sums=())
-        divisor = self._encoding.scale * len(uploads)
+        divisor = self._scale * len(uploads)
         chunks = [
             field.centred(pool.unmask(field, self._vectors, chunk)) / divisor
             for chunk in range(uploads[0].chunks)

@@ -4,7 +4,7 @@ import itertools
 import tempfile
 from pathlib import Path
 
-from experiment import command_line, federation, mnist_task, plot, print_header, print_row
+from experiment import PAPER, command_line, federation, mnist_task, plot, print_header, print_row
 from safetensors.numpy import save_file
 
 from dppfl import Context
@@ -25,7 +25,7 @@ def starting_models(arguments):
 def accuracies(task, weights, arguments):
     with tempfile.TemporaryDirectory() as folder:
         save_file(weights, start := Path(folder, "start.safetensors"))
-        with federation(task, arguments, initial_model=start) as result:
+        with federation(task, arguments, initial_model=start, **PAPER) as result:
             return [task.test_score(weights), *(each.accuracy for each in result.rounds)]
 
 

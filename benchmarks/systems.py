@@ -2,6 +2,7 @@
 
 import numpy as np
 from experiment import (
+    PAPER,
     SPLITS,
     TRAINING,
     command_line,
@@ -32,7 +33,7 @@ if __name__ == "__main__":
     for name, split in SPLITS.items():
         task = mnist_task(arguments, **split)
         grouped = list(grouping_alone(task, arguments))
-        with federation(task, arguments) as result:
+        with federation(task, arguments, **PAPER) as result:
             curves = {
                 "centralised": central,
                 "grouping alone": [task.test_score(weights) for weights in grouped],
