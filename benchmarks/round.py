@@ -10,13 +10,17 @@ import sys
 import venv
 from pathlib import Path
 
+from experiment import PAPER, print_header
+
 HERE = Path(__file__).parent
 FLOWER = "flwr==1.42.0"
 SIZES = [(20, 100_000), (20, 1_000_000), (100, 100_000), (100, 1_000_000)]
 # A name, our settings, and the share of Flower's clients that drop out.
 VARIANTS = {
     "default": ({}, 0.0),
-    "compact": ({"field": "compact", "range": 2}, 0.0),
+    "proofs": ({"proofs": "always"}, 0.0),
+    "61-bit": ({"field": "standard"}, 0.0),
+    "paper": (PAPER, 0.0),
     "3-of-5": ({"members": 5, "threshold": 3}, 0.0),
     "10% dropout": ({"dropout": 0.1}, 0.1),
 }
@@ -40,12 +44,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--flower-venv", type=Path, default=HERE.parent / "build/flower")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--size", type=int, nargs=2, metavar=("CLIENTS", "PARAMETERS"))
     options = parser.parse_args()
     peer = flower_python(options.flower_venv)
 
-    print("| Clients x parameters | Settings | Flower, s | dppfl, s | Faster | Less CPU time |")
-    print("|---|---|---|---|---|---|")
-    for clients, parameters in SIZES:
+    print_header(
+        "Clients x parameters",
+        *("Settings", "Flower, s", "dppfl, s", "Faster", "Less CPU time", "Bytes a parameter"),
+    )
+    for clients, parameters in [options.size] if options.size else SIZES:
         size, flower = {"clients": clients, "parameters": parameters}, {}
         for variant in options.variants:
             settings, dropout = VARIANTS[variant]
@@ -56,7 +63,8 @@ def main() -> None:
             print(
                 f"| {clients} x {parameters:,} | {variant} | {theirs['wall_s']:.2f}"
                 f" | {ours['wall_s']:.3f} | {theirs['wall_s'] / ours['wall_s']:.1f}x"
-                f" | {theirs['cpu_s'] / ours['cpu_s']:.1f}x |",
+                f" | {theirs['cpu_s'] / ours['cpu_s']:.1f}x"
+                f" | {ours['sent_bytes_per_parameter']:.2f} |",
                 flush=True,
             )
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import psutil
-from round_dppfl import NoTraining
+from round_dppfl import NoTraining, add_setting_options, chosen_settings, traffic
 
 import dppfl
 
@@ -31,20 +31,24 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=10)
     parser.add_argument("--parameters", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=1000)
+    add_setting_options(parser)
     options = parser.parse_args()
 
     task, last = Watched(options.clients, options.parameters), options.rounds
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"clients": options.clients, "out": Path(scratch, "run"), "progress": False}
+        settings |= chosen_settings(options)
         seconds = [each.seconds for each in dppfl.run(task, rounds=last, **settings).rounds]
         restarted = time.perf_counter()
         dppfl.run(task, rounds=last + 1, extend=True, **settings)
+        sent = traffic(settings["out"])
     figures = {
         "around_round_10_s": statistics.median(seconds[:20]),
         "last_rounds_s": statistics.median(seconds[-20:]),
         "round_10_mib": task.resident_mib[10],
         "last_round_mib": task.resident_mib[last],
         "restart_to_training_s": task.clocks[last + 1][0] - restarted,
+        **sent,
     }
     print(json.dumps(figures))
 
