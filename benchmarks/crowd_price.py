@@ -40,13 +40,14 @@ def price(trials, settings):
 
 
 if __name__ == "__main__":
-    parser = command_line(__doc__, rounds=20, seeds=[0])
+    parser = command_line(__doc__, rounds=20, seeds=[0, 1])
+    parser.add_argument("--splits", nargs="+", choices=SPLITS, default=list(SPLITS))
     parser.add_argument("--dropouts", type=float, nargs="+", default=[0, 0.1, 0.3])
     arguments = parser.parse_args()
     print_header("Split", "Dropout", "Settings", "Silent", "Online counted", "Skipped", "Accuracy")
-    for name, split in SPLITS.items():
-        trials = [(mnist_task(each, **split), each) for each in each_seed(arguments)]
+    for split in arguments.splits:
+        trials = [(mnist_task(each, **SPLITS[split]), each) for each in each_seed(arguments)]
         for dropout in arguments.dropouts:
             for label, crowd in CROWDS.items():
                 cells = price(trials, crowd | {"dropout": dropout})
-                print_row(name, f"{dropout:.0%}", label, *cells)
+                print_row(split, f"{dropout:.0%}", label, *cells)
