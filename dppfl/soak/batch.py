@@ -10,6 +10,7 @@ from dppfl.protocol.contract.operator_rules import rules_problem
 from dppfl.runtime.founding import standard_parties
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.scenario import Scenario
+from dppfl.schemas.wire.primitives import Role
 from dppfl.soak.report import Report
 from dppfl.soak.simulator.simulation import simulate
 from dppfl.soak.worlds import draw_scenario
@@ -48,7 +49,7 @@ def _simulate(
 
 
 def require_workable(scenario: Scenario) -> None:
-    if problem := rules_problem(scenario.rules, scenario.clients):
+    if problem := rules_problem(scenario.rules.as_founded(scenario.clients), scenario.clients):
         raise InputError(problem)
     timing, deadlines = scenario.timing, scenario.deadlines
     seconds = scenario.rounds * (timing.slow_train + 10 * (timing.slow_delay + timing.vector))
@@ -59,6 +60,12 @@ def require_workable(scenario: Scenario) -> None:
             f" {MOST_HEARTBEATS:,}: simulate fewer `rounds`, or lengthen `deadlines.silence`"
         )
     parties = standard_parties(scenario.clients, scenario.rules.members)
+    for name in scenario.faults.cheats:
+        if parties.get(name) is not Role.CLIENT:
+            raise InputError(
+                f"[faults.cheats]: there is no client {name!r};"
+                f" choose client-0 to client-{scenario.clients - 1}"
+            )
     for number, step in enumerate(scenario.script, 1):
         if step.agent is not None and step.agent not in parties:
             raise InputError(

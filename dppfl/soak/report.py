@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dppfl.protocol.contract.state import RoundRecord, State
+from dppfl.protocol.secure_sum.field import COMPACT
 from dppfl.schemas import formats
 from dppfl.schemas.wire.phases import STAGE_KEYS, STAGES
 
@@ -50,6 +51,9 @@ class Report:
     ) -> None:
         totals = self.totals
         totals[record.outcome] += 1
+        totals["proved"] += record.proved
+        totals["failed_seals"] += record.failure is not None
+        totals["narrow"] += bool(record.fit and record.fit.field_bits == COMPACT.bits)
         totals["regroupings"] += max(0, len(record.waves) - 1)
         totals["recoveries"] += record.recovered_sums
         totals["unconfirmed_sums"] += record.unconfirmed_sums
@@ -75,6 +79,9 @@ class Report:
             "rounds_committed": totals["committed"],
             "rounds_skipped": totals["skipped"],
             "rounds_abandoned": totals["abandoned"],
+            "failed_seals": totals["failed_seals"],
+            "rounds_with_proofs": totals["proved"],
+            "rounds_in_the_narrow_field": totals["narrow"],
             "stalls": self.stalls,
             "share_counted": _share(totals["counted"], totals["enrolled"]),
             "share_of_online_counted": _share(totals["online_counted"], totals["online"]),
@@ -96,6 +103,9 @@ class Report:
             "Rounds committed": found["rounds_committed"],
             "Rounds skipped": found["rounds_skipped"],
             "Rounds abandoned": found["rounds_abandoned"],
+            "Failed seals that turned proofs on": found["failed_seals"],
+            "Rounds with proofs": found["rounds_with_proofs"],
+            "Rounds fitted to the 31-bit field": found["rounds_in_the_narrow_field"],
             "Rounds stalled until faults stopped": len(self.stalls),
             "Clients counted, of all": found["share_counted"],
             "Clients counted, of those online": found["share_of_online_counted"],

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
     StageKey = str
 else:
     StageKey = Literal[STAGE_KEYS]
+CheatKind = Literal[
+    "no_announcement", "forged_reason", "no_change", "false_length", "false_peak", "false_step",
+    "no_upload", "wrong_mask", "wrong_zero_coordinate", "too_long", "too_long_with_its_proof",
+    "far_too_long", "no_proof", "malformed_proof",
+]  # fmt: skip
 Duration = Annotated[float, Meta(ge=0, le=7 * 86400)]
 Retried = Annotated[float, Meta(ge=0, le=0.9)]  # At 1, nothing would ever get through.
 
@@ -62,10 +67,12 @@ class Faults(Frozen, frozen=True, kw_only=True):
     partition: Probability = 0.0
     lying: Probability = 0.0
     task_failure: Probability = 0.0
+    odd_update: Probability = 0.0  # That it is huge, is zero, or leaves a part as it was.
     # The chance in each round.
     ledger_outage: Probability = 0.0
     orders: Probability = 0.0  # That the operator gives an order of some kind.
 
+    cheats: dict[Name, CheatKind] = {}  # Clients that cheat in every round.
     downtime: Seconds = 10.0  # The median length of a crash, pause, partition or outage.
     clock_skew: Duration = 0.0  # The most by which a wall clock is off, and by which it jumps.
 

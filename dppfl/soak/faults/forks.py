@@ -26,7 +26,7 @@ def mislead(world: World, host: Host) -> None:
     if any(job.member == host.name for job in witness.rounds[number].mask_sums):
         fault, shown = "second_seal", _sealed(state, list(state.round.uploads))
     elif state.round.stage is Stage.UPLOAD:
-        few = state.roster.cohorts[:1] or state.round.waves[0][:1]
+        few = state.roster.cohorts if state.rules.cohort_size else state.round.waves[0]
         clients = [name for name in few[0] if name in state.round.entrants]
         if not 0 < len(clients) < state.quorum:
             return

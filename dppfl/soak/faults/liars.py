@@ -1,6 +1,5 @@
-"""Senders that misbehave: enrolled ones that lie, and an outsider who can write to the bus."""
+"""Enrolled parties that sign what they should not."""
 
-from dataclasses import replace as changed
 from typing import Any
 
 import numpy as np
@@ -8,20 +7,20 @@ from msgspec.structs import replace
 
 from dppfl.agents.node.chunks import chunk_record
 from dppfl.agents.node.commands import Send
-from dppfl.identity.authority import new_key
 from dppfl.protocol.contract.state import State
 from dppfl.protocol.secure_sum.vectors import VectorWriter, write_whole
 from dppfl.schemas.wire import decisions, events
-from dppfl.schemas.wire.envelope import Event, Signer
+from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.reasons import DropReason, SkipReason
-from dppfl.schemas.wire.topics import Topic
-from dppfl.soak.invariants.audit_check import flipped
+from dppfl.soak.faults.cheats import FORGED_REASONS
+from dppfl.soak.faults.false_decisions import false_decisions
 from dppfl.soak.simulator.host import Host, World
 from dppfl.soak.simulator.shared import parse_once
 
 Message = tuple[Event[Any], list[bytes]]  # An event, and the chunks that follow it.
 Lies = dict[str, list[Message]]  # By name, what to send in an honest message's place.
 FLOOD = 70
+_CANDOUR = 0.4  # A party that lied at every step would seldom get to the later ones.
 
 
 class Liar:
@@ -37,27 +36,37 @@ class Liar:
     def _instead_of(self, honest: Message) -> list[Message]:
         assert self._host.agent is not None
         self._event, state = honest[0], self._host.agent.state
-        match honest[0].payload:
-            case events.Ready() if self._dice.random() < 0.5:  # Or it would seldom get to upload.
+        payload = honest[0].payload
+        is_late = isinstance(payload, events.RoundKey | events.MaskSum | decisions.Seal)
+        # A cheat has its own plan, up to the point where it is found out.
+        if (self._host.cheat and not is_late) or self._dice.random() < _CANDOUR / (1 + is_late):
+            return [honest]
+        match payload:
+            case events.Ready():
                 lies = self._about_escrow(honest)
             case events.Upload() | events.MaskSum():
                 lies = self._about_a_vector(honest, state)
             case events.MemberKey():
                 lies = {"second_key": self._both(honest, round_key=self._dice.randbytes(32))}
             case events.Receipts(acknowledged):
-                accused = {self._dice.choice(state.clients): DropReason.BAD_ENVELOPE}
+                client = self._dice.choice(state.clients or [self._host.name])
+                named = self._but(complaints={client: DropReason.BAD_PROOF})
                 lies = {
-                    "false_complaint": [self._but(complaints=accused)],
+                    "false_complaint": [self._but(complaints={client: DropReason.BAD_ENVELOPE})],
+                    "complaint_of_cheating": [named, honest],
                     "withheld_receipt": [self._but(acknowledged=acknowledged[1:])],
                 }
-            case decisions.Decision():
+            case decisions.Decision() if honest[0].round == state.round.number:
                 lies = self._about_a_decision(honest, state)
             case _:
-                return [honest]
+                lies = self._about_proofs(honest)
+        if not lies:
+            return [honest]
         name = self._dice.choice(sorted(lies))
         self._world.conditions.struck[f"lie_{name}"] += 1
         self._world.clock.tell(self._host.name, f"lies: {name.replace('_', ' ')}")
         self._world.witness.lied([event for event, _ in lies[name] if event is not honest[0]])
+        self._world.witness.rounds[self._event.round].liars.add(self._host.name)
         return lies[name]
 
     def _signed(self, payload: Any, later_ms: int = 0) -> Event[Any]:
@@ -87,6 +96,10 @@ class Liar:
             "false_commitment": [self._but(seed_hashes=ready.seed_hashes[::-1])],
             "wrong_model": [self._but(announcement=misled.raw)],
             "second_announcement": self._both(honest, announcement=other.raw),
+            "forged_reason": [
+                (self._signed(events.Decline(self._dice.choice(FORGED_REASONS))), []),
+                honest,
+            ],
             "flood": [
                 self._but(announcement=self._signed(announced, n).raw) for n in range(copies)
             ],
@@ -94,7 +107,7 @@ class Liar:
 
     def _about_a_vector(self, honest: Message, state: State) -> Lies:
         event, chunks = honest
-        field, size = state.encoding.field, state.vector_bytes
+        field, size = state.encoding.field, event.payload.vector.size
         noise = np.frombuffer(self._dice.randbytes(size), field.word) % field.prime
 
         def chunks_of(vector: Any, words: Any) -> list[bytes]:
@@ -117,94 +130,50 @@ class Liar:
             lies["withheld_vector"] = [(resent, [])]
         return lies
 
+    def _about_proofs(self, honest: Message) -> Lies:
+        match honest[0].payload:
+            case events.Nonce():
+                wrong = self._but(value=self._dice.randbytes(32))
+                return {"wrong_nonce": [wrong], "second_nonce": [wrong, honest]}
+            case events.Proof(parts):
+                other = tuple(map(self._garbled, parts))
+                return {"second_proof": self._both(honest, parts=other)}
+            case events.RoundKey():
+                wrong = self._but(key=self._dice.randbytes(32))
+                return {"wrong_round_key": [wrong], "withheld_round_key": []}
+            case events.Vouchers(given) if given:
+                (digest, vouchers), *rest = self._dice.sample(given, len(given))
+                false = (digest, tuple(map(self._garbled, vouchers)))
+                return {
+                    "false_voucher": [self._but(given=(false, *rest))],
+                    "missing_voucher": [self._but(given=((digest, ()), *rest))],
+                    "withheld_vouchers": [],
+                }
+            case events.Links(links=links):
+                return {
+                    "false_link": [self._but(links=tuple(map(self._garbled, links)))],
+                    "missing_link": [self._but(links=links[:-1])],
+                    "second_link": self._both(honest, links=tuple(map(self._garbled, links))),
+                }
+        return {}
+
+    def _garbled(self, data: bytes) -> bytes:
+        """Never the same twice, since liars do not collude."""
+        return data[:8] + self._dice.randbytes(3) + data[11:]
+
     def _about_a_decision(self, honest: Message, state: State) -> Lies:
         """A second decision for the same step. The honest one goes too, so the round can end."""
-        decision = honest[0].payload
+        event, decision = honest[0], honest[0].payload
         lies = {"second_decision": [honest, (self._signed(decision, 1), [])]}
         if not isinstance(decision, decisions.Open):
             skip: Message = self._signed(decisions.Skip(SkipReason.TOO_FEW_CLIENTS, {})), []
             late = isinstance(decision, decisions.Seal)
             lies["skip"] = [honest, skip] if late else self._either_first(honest, skip)
-        if isinstance(decision, decisions.Group | decisions.Regroup):
-            lies["false_groups"] = [self._but(groups=(sum(decision.groups, ()),)), honest]
-        if isinstance(decision, decisions.Group):
-            lies["missing_receipts"] = [self._but(receipts=decision.receipts[1:]), honest]
-        if isinstance(decision, decisions.Seal) and decision.uploads:
-            others = self._other_seals(decision, state)
-            lies |= {name: [other, honest] for name, other in others.items()}
-            if len(decision.groups[-1]) < state.quorum:  # It is refused, so any lie can follow.
-                lies = {name: [others["seal_of_one_group"], *lie] for name, lie in lies.items()}
+        sent = self._world.witness.rounds[event.round].headers
+        headers = {upload.sender: upload.raw for upload in sent if upload.wave == event.wave}
+        for name, false in false_decisions(decision, state, headers, self._dice).items():
+            lies[name] = [(self._signed(false, 2), []), honest]
+        if "seal_of_one_group" in lies and len(decision.groups[-1]) < state.quorum:
+            refused = lies["seal_of_one_group"][0]  # So any lie can follow it.
+            lies = {name: [refused, *lie] for name, lie in lies.items()}
         return lies
-
-    def _other_seals(self, seal: decisions.Seal, state: State) -> dict[str, Message]:
-        uploads = {parse_once(raw).sender: raw for raw in seal.uploads}
-
-        def sealing(groups: Any) -> Message:
-            kept = {name for group in groups for name in group}
-            gone = {name: DropReason.TOO_SLOW for name in state.group_of if name not in kept}
-            signed = tuple(raw for name, raw in uploads.items() if name in kept)
-            return self._but(groups=groups, uploads=signed, dropped=seal.dropped | gone)
-
-        *rest, last = seal.groups
-        return {
-            "smaller_seal": sealing(tuple(rest)),
-            "seal_of_one_group": sealing((last,)),
-            "seal_of_broken_group": sealing((*rest, last[1:])),
-            "seal_with_client_twice": self._but(
-                groups=(*seal.groups, last), uploads=(*seal.uploads, seal.uploads[-1])
-            ),
-        }
-
-
-class Outsider:
-    """Follows an event on the bus with one that must change nothing."""
-
-    def __init__(self, world: World) -> None:
-        self._world, self._dice = world, world.clock.dice
-        self._key = new_key(self._dice.randbytes)
-        self._recent: list[tuple[Topic, bytes]] = []
-
-    def see(self, topic: Topic, raw: bytes) -> None:
-        world = self._world
-        if not world.conditions.faults.forgery:
-            return
-        self._recent = [*self._recent[-200:], (topic, raw)]
-        if world.clock.chance(world.conditions.faults.forgery):
-            trick = self._dice.choice(
-                ("replayed", "replayed", "bit_flipped", "cut_short", "misfiled", "forged",
-                 "foreign", "wrong_role", "dead_heartbeat")
-            )  # fmt: skip
-            world.conditions.struck[f"event_{trick}"] += 1
-            world.clock.after(world.conditions.hop(), self._send, trick, topic, raw)
-
-    def _send(self, trick: str, topic: Topic, raw: bytes) -> None:
-        world, dice, event = self._world, self._dice, parse_once(raw)
-        signer = world.parties.signers[event.sender]
-
-        def signed_by(author: Signer, payload: Any = event.payload) -> Event[Any]:
-            sent_ms = event.sent_ms + 1
-            return author.sign(payload, round=event.round, wave=event.wave, sent_ms=sent_ms)
-
-        world.clock.tell("outsider", f"{trick.replace('_', ' ')}: {type(event.payload).__name__}")
-        match trick:
-            case "replayed":
-                topic, raw = dice.choice(self._recent)
-            case "bit_flipped":
-                raw = flipped(raw, dice.randrange(8 * len(raw)))
-            case "cut_short":
-                raw = raw[: dice.randrange(len(raw))]
-            case "misfiled":
-                topic = dice.choice([other for other in world.broker.logs if other is not topic])
-            case "forged":
-                raw = signed_by(changed(signer, key=self._key)).raw
-            case "foreign":
-                raw = signed_by(changed(signer, federation=bytes(32))).raw
-            case "wrong_role":
-                author = "member-0" if event.sender.startswith("client") else "client-0"
-                misplaced = signed_by(world.parties.signers[author])
-                world.witness.lied([misplaced], spoils=False)
-                raw = misplaced.raw
-            case "dead_heartbeat":
-                world.broker.beat(signed_by(changed(signer, key=self._key), events.Heartbeat()).raw)
-                return
-        world.broker.append(topic, str(dice.random()), raw)

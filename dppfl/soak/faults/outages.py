@@ -4,21 +4,24 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from typing import get_args
 
 from dppfl.protocol.contract.state import State
-from dppfl.schemas.settings.scenario import Scripted
+from dppfl.schemas.settings.scenario import CheatKind, Scripted
 from dppfl.schemas.wire.phases import STAGE_KEYS, STAGES
 from dppfl.schemas.wire.primitives import Role
+from dppfl.soak.faults.cheats import Cheat
 from dppfl.soak.faults.liars import Liar
 from dppfl.soak.report import RoundWatch
 from dppfl.soak.simulator.host import Host, World
 from dppfl.soak.simulator.machine import Obstacle, Trap
 
-# Where a dropout leaves: as a phase begins, or once it has sent something.
+# Where a dropout leaves: as a phase begins, or once it has sent something. The last two of
+# each come only with proofs.
 _CLIENT_EXITS = (("train", None), ("train", "Ready"), ("upload", None), ("upload", "Upload"),
-                 ("upload", "vector"))  # fmt: skip
+                 ("upload", "vector"), ("proof", None), ("upload", "Proof"))  # fmt: skip
 _MEMBER_EXITS = (("train", None), ("train", "Receipts"), ("upload", None), ("recover", None),
-                 ("recover", "MaskSum"))  # fmt: skip
+                 ("recover", "MaskSum"), ("upload", "Nonce"), ("upload", "Links"))  # fmt: skip
 _CUTS: tuple[tuple[Obstacle, ...], ...] = (("in", "out"), ("in", "out"), ("in",), ("out",))
 # The one coordinator has many lies to tell. The committer's are for the audit to catch.
 _MENDACITY = {Role.COORDINATOR: 3, Role.COMMITTER: 0}
@@ -36,6 +39,12 @@ class Outages:
         self._world, self._hosts, self._watch = world, hosts, watch
         self._clock, self._dice, self._conditions = world.clock, world.clock.dice, world.conditions
         self.busy_until = 0.0  # When the last fault that has an end will be over.
+        self.cheats = dict(world.scenario.faults.cheats)  # They outlast the other faults.
+        # Without a deadline, a client that never announces is awaited for an hour at least.
+        has_deadline = world.scenario.deadlines.train is not None
+        self._ways_to_cheat = [
+            kind for kind in get_args(CheatKind) if has_deadline or kind != "no_announcement"
+        ]
         self._played = 0
         self._step: tuple[int, str] | None = None
         self._planned: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
@@ -69,10 +78,19 @@ class Outages:
         if missed := len(self._world.scenario.script) - self._played:
             self._conditions.struck["scripted_but_never_reached"] += missed
 
+    def replace_cheats(self) -> None:
+        cheats, self.cheats = self.cheats, {}
+        self._disarm()
+        for name in cheats:
+            self._hosts[name].hinder("down")
+            self._hosts[name].clear("down")
+
     def _disarm(self) -> None:
         self._planned.clear()
         for host in self._hosts.values():
+            kind = self.cheats.get(host.name)
             host.trap = host.lie = None
+            host.cheat = Cheat(self._world, host, kind) if kind else None
 
     def _plan_round(self, state: State) -> None:
         self._disarm()
@@ -90,6 +108,8 @@ class Outages:
                 self._sometime(partial(self._skew, host))
             if chance(faults.lying * _MENDACITY.get(host.role, 1)):
                 host.lie = Liar(self._world, host)
+                if host.role is Role.CLIENT and not host.cheat and chance(0.6):
+                    host.cheat = Cheat(self._world, host, self._dice.choice(self._ways_to_cheat))
         if chance(faults.ledger_outage):
             self._sometime(lambda: self._stop_ledger(self._conditions.downtime()))
         self._plan_dropouts(state)
@@ -101,7 +121,8 @@ class Outages:
         # A dropout stays away for the round, and a seal waits for too few members for ever.
         del members[state.rules.members - state.rules.threshold :]
         for name in members + [name for name in state.clients if chance(scenario.dropout)]:
-            phase, sent = self._dice.choice(_MEMBER_EXITS if name in members else _CLIENT_EXITS)
+            exits = _MEMBER_EXITS if name in members else _CLIENT_EXITS
+            phase, sent = self._dice.choice(exits[: None if state.standing.proofs_on else -2])
             self._watch.offline.add(name)
             self._planned[phase].append(partial(self._drop_out, self._hosts[name], sent))
 

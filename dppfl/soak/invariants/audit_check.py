@@ -16,7 +16,7 @@ from dppfl.soak.simulator.host import World
 from dppfl.soak.simulator.shared import parse_once
 
 Records = list[tuple[Topic, bytes]]
-_CARRIED = ("member_keys", "receipts", "uploads", "mask_sums")
+_CARRIED = ("member_keys", "receipts", "uploads", "nonces", "mask_sums")
 
 
 def check_audit(world: World) -> str:
@@ -42,6 +42,10 @@ def check_audit(world: World) -> str:
         targets = {event.raw for event in entries if event.payload.height == height}
         decision = parse_once(world.ledger.log.records[height]).payload
         carried = [raw for field in _CARRIED for raw in getattr(decision, field, ())]
+        if evidence := set(getattr(decision, "evidence", ())):
+            on_topic = (raw for topic, raw in records if topic is Topic.PROOF)
+            signed = (raw for raw in on_topic if raw in world.witness.authentic)
+            carried = [raw for raw in signed if parse_once(raw).digest in evidence]
         if change == "named_event_changed" and carried:
             targets = {dice.choice(carried)}
         bit = dice.randrange(8 * min(map(len, targets)))

@@ -39,17 +39,23 @@ _NOT_ITS_OWN = (
 def check_secrets(world: World) -> None:
     witness, parties = world.witness, world.parties
     keys = list(witness.round_keys.values())
+    published = {key for each in witness.rounds.values() for key in each.published_keys.values()}
+    # A client that leaves its weights as they are holds what the model shows anyway.
+    models = [v for ref, v in world.broker.vectors.held.items() if ref.owner == "committer"]
+    shown = {model[:_WINDOW].tobytes() for model in models}
     keys += [signer.key.private_bytes_raw() for signer in parties.signers.values()]
     seeds = [
         s
         for name, drawn in witness.drawn.items()
         if parties.roles[name] is Role.CLIENT
         for s in drawn
+        if s not in published
     ]
     updates = []
     for secrets in witness.rounds.values():
         seeds += [seed for job, _ in secrets.uploads for seed in (*job.added, *job.subtracted)]
-        updates += [local.flat[0] for local in secrets.updates.values()]
+        trained = (local.flat[0] for local in secrets.updates.values())
+        updates += [update for update in trained if update.tobytes()[:_WINDOW] not in shown]
     everything = keys + seeds + [update.tobytes() for update in updates]
 
     logs = [*world.broker.partitions(world.broker.logs), world.ledger.log]

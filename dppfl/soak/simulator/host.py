@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, assert_never
 
-from dppfl.agents.base import Agent, Effect, Input
+from dppfl.agents.base import Agent, Effect, Input, Job
 from dppfl.agents.client import Client
 from dppfl.agents.committer import Committer
 from dppfl.agents.coordinator import Coordinator
@@ -36,6 +36,7 @@ from dppfl.soak.simulator.shared import SharedVerifier
 from dppfl.soak.simulator.task import RandomTask
 
 _TICK_S = 1e-6  # So that rounding never wakes an agent just short of its deadline.
+WITHHELD = object()  # In place of the result of a job that a cheat never finishes.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Host(Machine):
         super().__init__(world.clock, name)
         self.role = world.parties.roles[name]
         self.lie: Callable[[commands.Send], list[bytes]] | None = None
+        self.cheat: Callable[[Job, Any], Any] | None = None  # Changes a job's result.
         self.on_refusal: Callable[[Event[Any]], None] = lambda _: None
         self.overtaken = 0  # Records that arrived after a later one.
         self.started_in = 0  # The round that its agent last started in.
@@ -162,7 +164,10 @@ class Host(Machine):
                     world.broker.beat(event.raw)
             case commands.Send():
                 world.witness.sending(command.event, self.node.chain.state, self.disk.memory)
-                self._send(command, self.lie(command) if self.lie else command.records)
+                if records := self.lie(command) if self.lie else command.records:
+                    self._send(command, records)
+                else:
+                    self.later(0, self._sent)
             case commands.RunJob(job=job):
                 lasts = conditions.training if isinstance(job, Train) else conditions.vector
                 self.later(0 if job.instant else lasts(), self._finish_job, command)
@@ -195,8 +200,11 @@ class Host(Machine):
         if command.job.state.round.number >= self._jobs_wanted_from:
             result = command.job.run(self)
             self._world.witness.computed(command.job, result, self.vectors)
-            self.node.finished(command, result, self.now())
-            self._obey()
+            if self.cheat:
+                result = self.cheat(command.job, result)
+            if result is not WITHHELD:
+                self.node.finished(command, result, self.now())
+                self._obey()
 
     # Reading
 
@@ -266,8 +274,11 @@ class Host(Machine):
         if records[1:]:
             self._send(command, records[1:])
         else:
-            self.node.outboxes[self.name].delivered()
-            self._obey()
+            self._sent()
+
+    def _sent(self) -> None:
+        self.node.outboxes[self.name].delivered()
+        self._obey()
 
     def _submit(self, decision: Event[Any]) -> None:
         world, conditions, refusal = self._world, self._world.conditions, None

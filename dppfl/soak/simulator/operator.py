@@ -1,22 +1,34 @@
 """The simulated operator: gives orders at random, and does what a halted or ended run asks."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from typing import Any
 
 from msgspec.structs import replace
 
-from dppfl.protocol.contract.operator_rules import rules_problem
 from dppfl.protocol.contract.state import State
-from dppfl.schemas.wire.decisions import Abandon, Amend, Enrol, Order, Retime, Revoke, Stop
+from dppfl.schemas.wire.decisions import (
+    Abandon,
+    Amend,
+    Enrol,
+    Order,
+    Retime,
+    Revoke,
+    Safeguard,
+    Stop,
+)
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import OPERATOR, Role
+from dppfl.schemas.wire.reasons import Ending
 from dppfl.schemas.wire.rules import SMALLEST_COHORT
 from dppfl.schemas.wire.topics import Topic
+from dppfl.soak.invariants.crowd_checks import could_seal
 from dppfl.soak.simulator.host import World
 from dppfl.soak.simulator.parties import FOUNDED_MS
 
 _STEPS_IN_A_ROUND = 4
+_WHIMS = ("enrol", "enrol", "revoke", "revoke", "safeguard", "amend", "abandon", "retime", "stop")
 
 
 class Operator:
@@ -43,6 +55,7 @@ class Operator:
     def refused(self, decision: Event[Any]) -> None:
         if self._pending and decision.raw == self._pending.raw:
             self._pending = None
+            self._world.conditions.struck["order_refused"] += 1
             self._world.clock.after(self._world.conditions.hop(), self.review)
 
     def review(self) -> None:
@@ -50,6 +63,8 @@ class Operator:
         standing, sequence = state.standing, state.standing.orders + 1
         if state.round.stage is Stage.HALTED and state.round.seal:
             self.order(Abandon(sequence, state.round.seal))
+        elif standing.ending is Ending.TOO_FEW_CLIENTS_LEFT and not _can_spare(state, ()):
+            self.enrol(max(SMALLEST_COHORT, state.rules.crowd or 1, state.quorum))
         elif standing.ending and self._wants_more():
             rounds = standing.committed + 1
             if not healed:
@@ -62,7 +77,8 @@ class Operator:
         """A member's lie can leave a seal that nobody is able to finish."""
         world = self._world
         state = world.ledger.chain.state
-        if state.round.number == round and state.round.seal and round in world.witness.spoilt:
+        is_spoilt = world.witness.rounds[round].has_false_sum
+        if state.round.number == round and state.round.seal and is_spoilt:
             self.order(Abandon(state.standing.orders + 1, state.round.seal))
             world.clock.after(state.standing.deadlines.silence, self._give_up_on, round)
 
@@ -72,17 +88,19 @@ class Operator:
         standing, sequence = state.standing, state.standing.orders + 1
         if world.conditions.healed or self._pending or standing.ending:
             return
-        whim = dice.choice(("enrol", "revoke", "amend", "abandon", "retime", "stop"))
+        whim, crowd, alone = dice.choice(_WHIMS), state.rules.crowd or 1, dice.random() < 0.4
         if whim == "enrol":
-            first = sum(role is Role.CLIENT for role in world.parties.roles.values())
-            count = SMALLEST_COHORT if state.rules.cohort_size else dice.randint(1, 2)
-            if not rules_problem(state.rules, first + count):
-                names = [f"client-{first + n}" for n in range(count)]
-                issued = tuple(world.parties.certify(name, Role.CLIENT) for name in names)
-                self.order(Enrol(sequence, issued))
+            few = dice.choice((1, 2, crowd))
+            self.enrol(max(SMALLEST_COHORT, crowd) if state.rules.cohort_size else few, alone=alone)
         elif whim == "revoke":
-            if _can_spare(state, client := dice.choice(state.clients)):
-                self.order(Revoke(sequence, client))
+            among = dice.choice([*state.roster.cohorts, _enrolled(state)])
+            leavers = dice.sample(among, min(len(among), dice.choice((1, 1, 2, crowd, crowd))))
+            # Under the crowd rule a run that is left too few ends, and is given newcomers.
+            if _can_spare(state, leavers) or (crowd > 1 and dice.random() < 0.5):
+                self.order(Revoke(sequence, leavers[0], tuple(leavers[1:]), alone))
+        elif whim == "safeguard":
+            ratio = dice.choice((None, 8.0, 100.0, math.inf))
+            self.order(Safeguard(sequence, ratio, proofs=dice.random() < 0.5))
         elif whim in ("amend", "retime"):
             silence = world.scenario.deadlines.silence * dice.uniform(0.8, 1.5)
             deadlines = replace(standing.deadlines, silence=silence)
@@ -95,6 +113,14 @@ class Operator:
             self.order(Stop(sequence))
         else:  # With no seal open, the ledger refuses it.
             self.order(Abandon(sequence, state.round.seal or bytes(32)))
+
+    def enrol(self, count: int, *, alone: bool = False) -> None:
+        if self._pending:
+            return
+        parties, standing = self._world.parties, self._world.ledger.chain.state.standing
+        first = sum(role is Role.CLIENT for role in parties.roles.values())
+        issued = tuple(parties.certify(f"client-{first + n}", Role.CLIENT) for n in range(count))
+        self.order(Enrol(standing.orders + 1, issued, alone))
 
     def order(self, order: Order) -> None:
         if self._pending:
@@ -111,10 +137,12 @@ class Operator:
         world.broker.publish(Topic.OPERATOR, OPERATOR, event.raw)
 
 
-def _can_spare(state: State, client: str) -> bool:
-    """Whether rounds can still commit without this client, whoever else is about to join."""
+def _enrolled(state: State) -> tuple[str, ...]:
     parties = state.roster.parties.items()
-    left = {name for name, p in parties if p.role is Role.CLIENT and not p.revoked} - {client}
-    whole = [cohort for cohort in state.roster.cohorts if left.issuperset(cohort)]
-    usable = sum(map(len, whole)) if state.roster.cohorts else len(left)
-    return usable >= state.rules.quorum(len(left))
+    return tuple(name for name, p in parties if p.role is Role.CLIENT and not p.revoked)
+
+
+def _can_spare(state: State, leavers: Collection[str]) -> bool:
+    """Whether rounds can still commit without these clients, whoever else is about to join."""
+    left = [name for name in _enrolled(state) if name not in leavers]
+    return could_seal(state, left, left)

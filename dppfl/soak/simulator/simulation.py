@@ -2,23 +2,25 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from dppfl.agents.coordinator.ready import LEAST_PATIENCE_S, SLOWEST_RATIO
 from dppfl.protocol.contract.state import RoundRecord, State
 from dppfl.schemas.settings.scenario import Scenario
 from dppfl.schemas.wire import decisions
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.phases import STAGES
 from dppfl.schemas.wire.primitives import OPERATOR, Role
-from dppfl.schemas.wire.reasons import DropReason
+from dppfl.schemas.wire.reasons import DropReason, Ending
 from dppfl.soak.faults import forks
-from dppfl.soak.faults.liars import Outsider
 from dppfl.soak.faults.outages import Outages
+from dppfl.soak.faults.outsider import Outsider
 from dppfl.soak.invariants import leaks, rank
 from dppfl.soak.invariants.audit_check import check_audit
+from dppfl.soak.invariants.crowd_checks import could_seal
 from dppfl.soak.invariants.ledger_checks import LedgerChecks
-from dppfl.soak.invariants.names import BEST_MODEL, NO_CRASH, PROGRESS
+from dppfl.soak.invariants.names import BEST_MODEL, NO_CLIENT_HALTS, NO_CRASH, PROGRESS
 from dppfl.soak.invariants.witness import Witness
 from dppfl.soak.report import Failure, Report, RoundWatch
 from dppfl.soak.simulator.clock import LONGEST_SPELL, Clock, ViolationError, demand
@@ -30,6 +32,7 @@ from dppfl.soak.simulator.shared import parse_once
 from dppfl.soak.simulator.task import RandomTask
 
 CALM_ROUNDS = 6  # One of these must be flawless. A bench lasts three.
+CHEATED_ROUNDS = 8  # With only the cheats left, one must commit. Three strikes make a bench.
 LONGEST_CAP_S = 3600.0  # Waiting out a longer one would take millions of heartbeats.
 CLOCK_DRIFT = 0.02
 # A calm round may still leave a client out for these.
@@ -101,14 +104,17 @@ class Simulation:
         if isinstance(decision.payload, decisions.Commit):
             self._committed.add(before.round.number)
         if self.world.conditions.healed and state.record and state.record is not before.record:
-            self._judge_calm_round(state.record)
+            judge = self._judge_cheated_round if self._outages.cheats else self._judge_calm_round
+            judge(state.record)
         clock.after(0, self._react, state)  # Not from inside the committer's own step.
 
     def _react(self, state: State) -> None:
         world = self.world
         self._start_hosts()
-        if not world.conditions.healed and state.round.number > world.scenario.rounds:
+        if not world.conditions.healed and self.has_had_its_faults(state):
             self._heal()
+        if world.conditions.healed and self._outages.cheats and not self._can_do_without_cheats():
+            self._replace_cheats()
         self._outages.note(state)
         self.operator.note(state)
         if self._clock.chance(world.conditions.faults.lying and 0.5):
@@ -116,11 +122,38 @@ class Simulation:
             wait = 4 * world.conditions.hop() + 2 * world.conditions.vector()
             self._clock.after(wait, forks.mislead, world, member)
 
+    def has_had_its_faults(self, state: State) -> bool:
+        return state.round.number > self.world.scenario.rounds
+
     def _heal(self) -> None:
         self._clock.tell("world", "all faults stop")
         self._healed_in, self._moved_at = self._state.round.number, self._clock.now
         self._outages.heal()
+        if self._outages.cheats and not self._can_do_without_cheats():
+            self._replace_cheats()
         self.operator.review()
+
+    def _can_do_without_cheats(self) -> bool:
+        state = self._state
+        honest = [name for name in state.clients if name not in self._outages.cheats]
+        return state.rules.proofs != "never" and could_seal(state, honest, state.clients)
+
+    def _replace_cheats(self) -> None:
+        self._clock.tell("world", "the cheats turn honest")
+        self._healed_in, self._moved_at = self._state.round.number, self._clock.now
+        self._outages.replace_cheats()
+
+    def _judge_cheated_round(self, record: RoundRecord) -> None:
+        if record.number <= self._healed_in or not self._can_do_without_cheats():
+            return
+        if record.outcome == "committed":
+            self._report.checks["commits_despite_cheats"] += 1
+            self._clock.after(0, self._replace_cheats)
+            return
+        blocked = self._state.standing.ending is Ending.BLOCKED
+        in_time = record.number < self._healed_in + CHEATED_ROUNDS
+        problem = f"{', '.join(self._outages.cheats)} keeps the honest clients from a commit"
+        demand(in_time and not blocked, NO_CLIENT_HALTS, problem)
 
     def _judge_calm_round(self, record: RoundRecord) -> None:
         flaws = [
@@ -143,7 +176,8 @@ class Simulation:
         clock, state, timing = self._clock, self._state, self.world.scenario.timing
         caps, now = state.standing.deadlines, state.round
         phase = STAGES[now.stage].key
-        cap = {"open": caps.escrow + caps.join, "train": caps.escrow}.get(phase)
+        proof = max(caps.escrow, caps.upload + caps.recover)
+        cap = {"open": caps.escrow + caps.join, "train": caps.escrow, "proof": proof}.get(phase)
         pieces = len(state.committee.holder_sets) * max(1, len(state.roster.cohorts))
         longest = (
             min(cap or getattr(caps, phase), LONGEST_CAP_S)
@@ -151,6 +185,8 @@ class Simulation:
             + LONGEST_SPELL * (2 * timing.slow_delay + timing.slow_train * (phase == "train"))
             + (50 + 2 * pieces) * (timing.delay + timing.vector)
         )
+        if phase == "train" and "no_announcement" in self._outages.cheats.values():
+            longest += caps.train or max(LEAST_PATIENCE_S, SLOWEST_RATIO * longest)
         if clock.now - max(self._moved_at, self._outages.busy_until) > longest:
             where = f"round {now.number} waits in its {phase} phase"
             demand(not self.world.conditions.healed, PROGRESS, f"with no fault left, {where}")
@@ -170,7 +206,7 @@ class Simulation:
         world, witness, checks = self.world, self.world.witness, self._report.checks
         checks["exact_sums"] += len(self._committed)
         for number in list(witness.rounds):
-            base = self._checks.bases.get(number, ())
+            base = self._checks.sums.bases.get(number, ())
             checks.update(rank.check_round(witness, number, base, number in self._committed))
         leaks.check_secrets(world)
         secrets = {secret for drawn in witness.drawn.values() for secret in drawn}
@@ -188,13 +224,21 @@ class Simulation:
         checks[f"audits_after_{check_audit(world)}"] += 1
 
 
+def _in_short(groups: Iterable[Iterable[str]]) -> str:
+    return " ".join("+".join(name.removeprefix("client-") for name in group) for group in groups)
+
+
 def _describe(event: Event[Any], before: State, after: State) -> str:
     decision = event.payload
     words = f"records {type(decision).__name__} in round {before.round.number}"
     if reason := getattr(decision, "reason", None):
         words += f" ({reason.words})"
     if groups := getattr(decision, "groups", None):
-        words += ": " + " ".join("+".join(n.removeprefix("client-") for n in g) for g in groups)
+        words += f": {_in_short(groups)}"
+    for group in getattr(decision, "barred", ()):
+        words += f"; bars {_in_short([group])}"
+    if isinstance(decision, decisions.Enrol | decisions.Revoke) and after.roster.cohorts:
+        words += f"; the cohorts are {_in_short(after.roster.cohorts)}"
     for name, why in getattr(decision, "dropped", {}).items():
         words += f"; {name} {why.words}"
     if ending := after.standing.ending:
