@@ -193,12 +193,14 @@ def _close_wave(
     state: State, verifier: Verifier, decision: Regroup | Seal
 ) -> tuple[Round, Dropped]:
     dropped = with_dropped_in_wave(state, decision.dropped)
+    if state.round.proving or state.rules.keeps_crowds:
+        # A revocation has overtaken this decision, and taken its client out of the cohorts.
+        for name in flattened(whole_groups(state, dropped)):
+            require(not state.roster.parties[name].revoked, Refusal.REVOKED, name)
     complete, left_out = split_wave(state, dropped)
     if proving := state.round.proving:
         require(not decision.uploads, Refusal.BAD_STATEMENT, "the uploads are fixed already")
         uploads = {name: proving.uploads[name] for name in flattened(complete)}
-        for name in uploads:
-            require(not state.roster.parties[name].revoked, Refusal.REVOKED, name)
     else:
         uploads = uploads_of(state, verifier, decision.uploads, complete)
     closed = replace(
