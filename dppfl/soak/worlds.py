@@ -18,9 +18,15 @@ def draw_scenario(seed: int) -> Scenario:
     if dice.random() < 0.03:
         train = 5 * silence
 
+    # Small crowds need nearly everyone, so in rough weather few rounds would come to their proofs.
+    roughness = dice.choice((0.2, 1))
+
     def rate(most: float, how_often: float = 0.5) -> float:
         # With every fault on at once, few rounds would get far enough to meet the rare ones.
         return dice.uniform(0, most) if dice.random() < how_often else 0.0
+
+    def outages(most: float, how_often: float = 0.5) -> float:
+        return roughness * rate(most, how_often)
 
     lying = rate(0.25, 0.4)
     names = [f"client-{index}" for index in range(clients)]
@@ -46,8 +52,8 @@ def draw_scenario(seed: int) -> Scenario:
             name: {other: dice.randint(0, 2) for other in dice.sample(names, 3)}
             for name in (names if dice.random() < 0.6 else ())
         },
-        dropout=rate(0.3),
-        member_dropout=rate(0.4),
+        dropout=outages(0.3),
+        member_dropout=outages(0.4),
         ledger=dice.choice(("embedded", "embedded", "fabric")),
         bus_partitions=dice.randint(1, 4),
         timing=Timing(
@@ -62,9 +68,9 @@ def draw_scenario(seed: int) -> Scenario:
             duplicates=rate(0.5),
             forgery=rate(0.3),
             unknown_outcome=rate(0.4),
-            crash=rate(0.35, 0.7),
-            pause=rate(0.15),
-            partition=rate(0.15),
+            crash=outages(0.35, 0.7),
+            pause=outages(0.15),
+            partition=outages(0.15),
             lying=lying,
             task_failure=rate(0.15, 0.2),
             odd_update=rate(0.4, 0.35),

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
+from soak_removals import Removals, never_refuse, wrap
 
 from dppfl.agents import client
 from dppfl.agents.base import Note, Remember
@@ -31,33 +32,8 @@ from dppfl.schemas.wire.reasons import Refusal, RefusedError, require
 from dppfl.schemas.wire.topics import Topic
 from dppfl.soak.invariants import names as broken
 from dppfl.soak.simulator.host import Host
-from dppfl.soak.simulator.simulation import simulate
-from dppfl.soak.worlds import draw_scenario
 
-MUTATIONS = {}
-
-
-def removes(noticed_as, mostly_with="forgery"):
-    """`mostly_with` names the fault whose worlds are tried first, which only saves time."""
-
-    def register(mutation):
-        MUTATIONS[mutation.__name__] = mutation, noticed_as, mostly_with
-        return mutation
-
-    return register
-
-
-def wrap(patch, owner, name, wrapper):
-    original = getattr(owner, name)
-    patch.setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-
-
-def never_refuse(patch, waived, *modules):
-    def lenient(condition, reason, detail=""):
-        require(condition or reason is waived, reason, detail)
-
-    for module in modules:
-        patch.setattr(module, "require", lenient)
+removes = Removals()
 
 
 # Rule 1: what a member answers
@@ -259,7 +235,7 @@ def logs_when_masking(patch, what):
 
 @removes(broken.NO_SECRETS)
 def no_seed_is_logged(patch):
-    logs_when_masking(patch, lambda attempt: attempt.mask_seeds[0].hex())
+    logs_when_masking(patch, lambda attempt: attempt.seeds[0].hex())
 
 
 @removes(broken.NO_SECRETS)
@@ -271,11 +247,11 @@ def no_update_is_logged(patch):
 
 
 @removes(broken.ONE_MASK)
-def shares_differ_by_direction(patch):
-    wrap(patch, shares.Wave, "share_seed", lambda f, w, secret, *pair: f(w, secret, *sorted(pair)))
+def each_pair_has_a_stream(patch):
+    patch.setattr(shares.Wave, "share_seeds", lambda *_: ([], []))
 
 
-@removes(broken.ONE_MASK)
+@removes(broken.ONE_MASK, crowd=1, dropout=0.3, rounds=6)
 def shares_differ_by_wave(patch):
     def share_seed(wave, secret, sender, recipient):
         return shares.derive(secret, wave.round, sender, recipient)
@@ -326,10 +302,10 @@ def the_ledgers_record_binds_a_client(patch):
 
 @removes(broken.SPENDING)
 def the_ledger_records_each_accounts_order(patch):
-    def with_spending(original, state, said):
-        return msgspec.structs.replace(original(state, said), privacy_orders=msgspec.UNSET)
+    def with_spending(original, *given):
+        return msgspec.structs.replace(original(*given), privacy_orders=msgspec.UNSET)
 
-    wrap(patch, round_rules, "_with_spending", with_spending)
+    wrap(patch, round_rules, "with_spending", with_spending)
 
 
 @removes(broken.SPENDING)
@@ -415,16 +391,6 @@ def the_committer_finishes(patch):
     patch.setattr(Node, "has_work_for_the_ledger", True)
 
 
-@pytest.mark.parametrize("rule", MUTATIONS)
+@pytest.mark.parametrize("rule", removes)
 def test_the_simulator_fails_without(rule, monkeypatch):
-    mutation, noticed_as, fault = MUTATIONS[rule]
-    mutation(monkeypatch)
-    worlds = [world for world in map(draw_scenario, range(400)) if world.clients <= 8]
-    noticed = set()
-    for world in sorted(worlds, key=lambda world: -getattr(world.faults, fault)):
-        noticed |= {failure.invariant for failure in simulate(world, world.rules.seed).failures}
-        if noticed_as in noticed:
-            monkeypatch.undo()
-            assert not simulate(world, world.rules.seed).failures
-            return
-    pytest.fail(f"no seed broke '{noticed_as}'; broken instead: {noticed or 'nothing'}")
+    removes[rule].must_be_noticed(monkeypatch)

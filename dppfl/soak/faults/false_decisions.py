@@ -31,7 +31,7 @@ def false_decisions(
             lies["seal_without_proofs"] = unproved
         case decisions.Challenge():
             lies["too_few_nonces"] = replace(honest, nonces=honest.nonces[:1])
-        case decisions.Findings() if state.round.proving:
+        case decisions.Findings() if state.round.proving and state.proving.groups:
             lies |= _false_findings(honest, state, dice)
         case Seal():
             lies |= _other_seals(honest, state, headers)
