@@ -15,7 +15,7 @@ from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec.inspect import LiteralType, Metadata, StructType, Type, UnionType, type_info
+from msgspec.inspect import DictType, LiteralType, Metadata, StructType, Type, UnionType, type_info
 
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.settings.agent import AgentSettings
@@ -226,6 +226,8 @@ def _kinds(shape: Any) -> Iterator[tuple[str, Type]]:
         if isinstance(kind, UnionType):
             for option in kind.types:
                 yield from walk(option, path)
+        elif isinstance(kind, DictType):
+            yield from walk(kind.value_type, path)
         elif isinstance(kind, StructType):
             prefix = "" if path in ("", "rules") else f"{path}."
             for each in kind.fields:
