@@ -151,3 +151,14 @@ def test_a_seal_that_a_revocation_overtakes_is_made_again(proofs):
     [first, *_] = drill.records()
     assert any("refuses Seal: revoked" in line for line in drill.lines)
     assert (first.outcome, first.dropped["client-0"]) == ("committed", DropReason.REVOKED)
+
+
+def test_a_client_that_changes_nothing_gives_way_to_those_who_need_a_crowd():
+    crash = {"fault": "crash", "agent": "client-5", "round": 1, "phase": "train"}
+    drill = Drill(clients=6, crowd=3, script=[crash])
+    train = drill.world.task.train
+    drill.world.task.train = lambda weights, context: (
+        weights if context.client == 0 and context.round == 1 else train(weights, context)
+    )
+    [first, *_] = drill.records()
+    assert first.counted == ("client-1", "client-2", "client-3")

@@ -47,9 +47,15 @@ def test_the_example_shows_its_recovery_and_its_outage(soak, report):
     assert "Rounds committed" in table and table.endswith("PASS: 1 of 1 seeds held\n")
 
 
+def test_the_example_with_a_cheat_fails_one_seal_and_then_names_it(report):
+    found = report((EXAMPLES / "soak_cheat.toml").read_text())
+    assert found["passed"] and (found["failed_seals"], found["rounds_with_proofs"]) == (1, 9)
+    assert found["rounds_committed"] == 9 and found["drop_reasons"]["wrong_mask"] == 3
+
+
 def test_a_longer_silence_rides_out_a_pause_that_a_shorter_one_does_not(report):
     text = SMALL + step(Fault="Pause", agent="client-1", round=2, phase="train", seconds=25)
-    assert report(text)["drop_reasons"] == {"absent": 2}
+    assert report(text)["drop_reasons"] == {"absent": 2, "cohort_incomplete": 2}
     assert report(text, "--set", "deadlines.silence=40")["drop_reasons"] == {}
 
 
@@ -96,6 +102,9 @@ def test_a_failure_comes_with_its_timeline_and_the_command_that_repeats_it(monke
         (step(fault="crash", round=1), "needs an `agent`"),
         (step(fault="crash", agent="client-20", round=1), "client-0 to client-19"),
         (step(fault="crash", agent="client-0", round=21), "past `rounds`"),
+        ('[faults.cheats]\nmember-0 = "wrong_mask"', "there is no client 'member-0'"),
+        ('[faults.cheats]\nclient-0 = "bribery"', "wrong_mask"),
+        ("clients = 3\ncrowd = 4", "crowd (4) exceeds clients (3)"),
         ("clients = ", "not TOML"),
     ],
 )

@@ -35,7 +35,7 @@ def a_crowd_sits_out_with_an_absent_client(patch):
     patch.setattr(Partition, "_piece_of", lambda partition, cohort, units: units)
 
 
-@removes(broken.CROWD, **DROPOUTS)
+@removes(broken.CROWD, **DROPOUTS | {"clients": 12, "crowd": 4, "dropout": 0.3})
 def a_sealed_part_of_a_cohort_is_a_crowd(patch):
     patch.setattr(Partition, "is_short", lambda partition, names: len(names) < 2)
 
@@ -81,7 +81,9 @@ def an_order_lists_whom_it_exposes(patch):
     wrap(patch, Partition, "_taking_in", taking_in)
 
 
-@removes(broken.CROWD, **ORDERS | {"clients": 5, "dropout": 0.1, "deadlines": {"silence": 2}})
+@removes(
+    broken.CROWD, **ORDERS | DROPOUTS | {"clients": 7, "crowd": 3, "rounds": 12, "dropout": 0.2}
+)
 def the_exposed_hide_nobody(patch):
     patch.setattr(Partition, "heads", lambda partition, names: len(list(names)))
 
@@ -114,7 +116,9 @@ def a_run_ends_when_too_few_are_left(patch):
     patch.setattr(admission, "ended_if_too_few", lambda state, standing: standing)
 
 
-@removes(broken.PROGRESS, faults=cheating("no_announcement"), deadlines={"silence": 1000})
+@removes(
+    broken.PROGRESS, faults=cheating("no_announcement"), clients=5, deadlines={"silence": 1000}
+)
 def the_wait_for_announcements_has_an_end(patch):
     patch.setattr(ReadyRunner, "_limit_the_wait", lambda _: None)
 

@@ -34,6 +34,17 @@ from dppfl.soak.invariants import names as broken
 from dppfl.soak.simulator.host import Host
 
 removes = Removals()
+DEADLINES = {"silence": 2, "train": 3, "escrow": 3, "upload": 3, "recover": 3}
+# The random worlds meet these faults too seldom at the right step for a quick test.
+PLAIN = {"crowd": 1, "proofs": "never", "rounds": 6, "deadlines": DEADLINES}
+SLOW = {"timing": {"train": 5}, "deadlines": {"silence": 2}}
+LIES = PLAIN | {"faults": {"lying": 0.3}}
+CRASHES = PLAIN | {"faults": {"crash": 0.3, "downtime": 1}}
+ORDERS = PLAIN | {"faults": {"orders": 1}}
+
+
+def crash(agent, phase, **when):
+    return {"fault": "crash", "agent": agent, "round": 1, "phase": phase, "seconds": 0.1} | when
 
 
 # Rule 1: what a member answers
@@ -55,17 +66,17 @@ def only_a_seal_read_from_the_ledger(patch):
     wrap(patch, Member, "_receive", receive)
 
 
-@removes(broken.ONE_ANSWER, "lying")
+@removes(broken.ONE_ANSWER, **LIES)
 def only_one_seal_a_round(patch):
     patch.setattr(Member, "_may_answer", lambda m: len(m.state.round.uploads) >= m.state.quorum)
 
 
-@removes(broken.ONE_ANSWER, "lying")
+@removes(broken.ONE_ANSWER, **LIES)
 def only_with_min_clients(patch):
     patch.setattr(Member, "_may_answer", lambda m: m._memory.seal in (None, m.state.round.seal))
 
 
-@removes(broken.ONE_ANSWER, "lying")
+@removes(broken.ONE_ANSWER, **LIES)
 def never_for_a_closed_round(patch):
     # The key is gone from the disk that the simulator inspects, but the member can get it back.
     backups = {}
@@ -100,7 +111,7 @@ def key_is_stored_before_it_is_announced(patch):
     stores_only(patch, lambda _, memory: memory is None or memory.seal)
 
 
-@removes(broken.ONE_ANSWER, "lying")
+@removes(broken.ONE_ANSWER, **LIES)
 def seal_is_stored_before_it_is_answered(patch):
     stores_only(patch, lambda _, memory: memory is None or not memory.seal)
 
@@ -110,7 +121,7 @@ def key_is_erased_when_the_round_closes(patch):
     stores_only(patch, lambda _, memory: memory)
 
 
-@removes(broken.NO_SECRETS, "crash")
+@removes(broken.NO_SECRETS, **SLOW, script=[crash("member-0", "recover", seconds=6)])
 def key_is_erased_after_a_restart(patch):
     stores_only(patch, lambda member, memory: memory or hasattr(member, "_seeds"))
 
@@ -136,7 +147,7 @@ def a_mask_is_drawn_anew(patch):
     patch.setattr(masks.MaskScope, "stream_seed", stream_seed)
 
 
-@removes(broken.ONE_SEAL, "lying")
+@removes(broken.ONE_SEAL, **LIES)
 def an_upload_matches_its_announcement(patch):
     def check_upload(state, upload):
         grouped = upload.wave == state.round.wave and upload.sender in state.group_of
@@ -149,7 +160,7 @@ def an_upload_matches_its_announcement(patch):
 # Rule 4: restarts, and one decision a step
 
 
-@removes(broken.ONE_SEAL, "lying")
+@removes(broken.ONE_SEAL, **LIES)
 def one_decision_a_step(patch):
     def expect(state, event, stages, wave):
         again = state.round.stage is Stage.SEALED or Stage.OPENING in stages
@@ -176,12 +187,12 @@ def forgets_the_log(patch, agent_class):
     wrap(patch, agent_class, "_receive", receive)
 
 
-@removes(broken.PROGRESS, "crash")
+@removes(broken.PROGRESS, **PLAIN, script=[crash("coordinator", "open", after=0.1)])
 def the_coordinator_rebuilds_from_the_log(patch):
     forgets_the_log(patch, Coordinator)
 
 
-@removes(broken.PROGRESS, "crash")
+@removes(broken.PROGRESS, **PLAIN, script=[crash("committer", "train", seconds=2)])
 def the_committer_rebuilds_from_the_log(patch):
     forgets_the_log(patch, Committer)
 
@@ -251,7 +262,7 @@ def each_pair_has_a_stream(patch):
     patch.setattr(shares.Wave, "share_seeds", lambda *_: ([], []))
 
 
-@removes(broken.ONE_MASK, crowd=1, dropout=0.3, rounds=6)
+@removes(broken.ONE_MASK, **PLAIN, dropout=0.3)
 def shares_differ_by_wave(patch):
     def share_seed(wave, secret, sender, recipient):
         return shares.derive(secret, wave.round, sender, recipient)
@@ -264,12 +275,12 @@ def fewer_than_the_threshold_lack_a_seed(patch):
     patch.setattr(masks.Committee, "held_by", lambda c, _: list(range(len(c.holder_sets))))
 
 
-@removes(broken.ONE_SEAL, "lying")
+@removes(broken.ONE_SEAL, **LIES)
 def only_complete_groups_are_sealed(patch):
     never_refuse(patch, Refusal.WRONG_GROUPING, round_rules)
 
 
-@removes(broken.ONE_SEAL, "lying")
+@removes(broken.ONE_SEAL, **LIES)
 def a_seal_has_min_clients(patch):
     never_refuse(patch, Refusal.TOO_FEW_CLIENTS, round_rules)
 
@@ -313,12 +324,12 @@ def a_private_client_announces_no_score(patch):
     wrap(patch, Client, "_announce", lambda f, c, trained: f(c, replace(trained, accuracy=0.5)))
 
 
-@removes(broken.ORDERS, "orders")
+@removes(broken.ORDERS, **ORDERS)
 def a_stop_ends_the_run(patch):
     patch.setitem(contract._RULES, Stop, lambda *_: {})
 
 
-@removes(broken.ORDERS, "orders")
+@removes(broken.ORDERS, **ORDERS)
 def a_retiming_sets_the_deadlines(patch):
     patch.setitem(contract._RULES, Retime, lambda *_: {})
 
@@ -339,7 +350,7 @@ def the_node_persists_before_it_sends(patch):
     wrap(patch, Node, "take_commands", take_commands)
 
 
-@removes(broken.PROGRESS, "crash")
+@removes(broken.PROGRESS, **CRASHES)
 def the_bookmark_skips_no_event(patch):
     def passed(original, bookmark, record, event):
         original(bookmark, record._replace(position=record.next_position), event)
@@ -347,7 +358,7 @@ def the_bookmark_skips_no_event(patch):
     wrap(patch, Bookmark, "passed", passed)
 
 
-@removes(broken.PROGRESS, "crash")
+@removes(broken.PROGRESS, **CRASHES)
 def the_node_loses_no_timer(patch):
     def step(original, node, agent, given, now):
         original(node, agent, given, now)
@@ -367,7 +378,7 @@ def a_job_waits_for_its_vectors(patch):
     patch.setattr(Node, "_start_job", lambda node, run: node._commands.append(run))
 
 
-@removes(broken.BOUNDED_MEMORY, "lying")
+@removes(broken.BOUNDED_MEMORY, **LIES | {"clients": 12, "faults": {"lying": 0.6}})
 def unfinished_vectors_are_given_up(patch):
     patch.setattr(Assembler, "give_up", lambda *_: None)
 

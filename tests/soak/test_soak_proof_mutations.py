@@ -198,7 +198,7 @@ def holders_that_disagree_name_nobody(patch):
     patch.setattr(judging._Evidence, "answers", answers)
 
 
-@removes(broken.FAIR_NAMING, **LIES | {"faults": cheating("wrong_mask", lying=0.2), "clients": 3})
+@removes(broken.FAIR_NAMING, **LIES | {"faults": cheating("wrong_mask", lying=0.2), "clients": 4})
 def a_published_key_is_checked(patch):
     def take(original, evidence, event):
         if isinstance(event.payload, RoundKey):
@@ -207,6 +207,8 @@ def a_published_key_is_checked(patch):
         original(evidence, event)
 
     wrap(patch, judging._Evidence, "_take", take)
+    # Either key opens a share. With the mate's first, the victim need not have withheld its own.
+    wrap(patch, judging._Case, "_secret", lambda f, case, client, mate: f(case, mate, client))
 
 
 @removes(broken.FAIR_NAMING, **LIES)

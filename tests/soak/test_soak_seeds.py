@@ -9,7 +9,8 @@ from soak_support import CI_SEEDS, Drill
 
 from dppfl.schemas.settings.scenario import parse_scenario
 from dppfl.soak.batch import simulate_many
-from dppfl.soak.invariants.rank import learnable
+from dppfl.soak.invariants.crowd_checks import singled_out
+from dppfl.soak.invariants.elimination import learnable
 from dppfl.soak.report import Report
 from dppfl.soak.simulator.simulation import simulate
 from dppfl.soak.worlds import draw_scenario
@@ -34,11 +35,22 @@ def test_the_fixed_seeds_meet_every_kind_of_fault_and_outcome(found):
         "clock_jump", "ledger_outage", "unknown_outcome", "task_failure", "event_forged",
         "event_replayed", "event_bit_flipped", "lie_second_decision",
         "fork_second_seal", "order_enrol", "order_revoke", "order_amend", "order_abandon",
-        "order_retime", "order_stop",
+        "order_retime", "order_stop", "order_safeguard", "order_refused", "huge_update",
+        "zero_update", "unchanged_part", "cheat_wrong_mask", "lie_false_link", "lie_wrong_nonce",
     }  # fmt: skip
-    outcomes = ("committed", "skipped", "abandoned", "regroupings", "recoveries")
+    outcomes = (
+        "committed",
+        "skipped",
+        "abandoned",
+        "regroupings",
+        "recoveries",
+        "proved",
+        "narrow",
+    )
     assert all(found.totals[outcome] for outcome in outcomes)
     assert found.refused.keys() >= {"forged", "duplicate", "stale", "malformed", "wrong_role"}
+    assert found.drops.keys() >= {"wrong_mask", "bad_proof", "outlier", "lone_change"}
+    assert found.checks["commits_despite_cheats"] > 5
     assert found.checks["coalitions_at_threshold"] > 50
 
 
@@ -54,7 +66,11 @@ def test_chunks_that_are_corrupt_or_withheld_cost_only_their_senders():
 
 def test_the_fixed_seeds_cover_every_mode():
     rules = [draw_scenario(seed).rules for seed in CI_SEEDS]
-    assert {each.field for each in rules} == {"standard", "compact"}
+    assert {each.field for each in rules} == {"auto", "standard", "compact"}
+    assert {each.crowd for each in rules} == {None, 1, 2, 3, 4}
+    assert {each.proofs for each in rules} == {None, "auto", "always", "never"}
+    assert {each.announces_lengths for each in rules} == {True, False}
+    assert any(each.clip_ratio for each in rules)
     assert {each.weighting for each in rules} == {"equal", "samples"}
     assert {each.server.optimizer for each in rules} == {"average", "momentum", "adam"}
     assert sum(bool(each.cohort_size) for each in rules) >= 10
@@ -72,8 +88,9 @@ def test_a_seed_gives_the_same_timeline_in_another_process():
     assert first == timeline("2")
 
 
-def test_clients_that_stay_online_are_counted_despite_heavy_dropout():
-    report = simulate(parse_scenario({"clients": 20, "dropout": 0.3, "rounds": 60}), 0).as_json()
+def test_without_a_crowd_those_that_stay_online_are_counted_despite_heavy_dropout():
+    settings = {"clients": 20, "dropout": 0.3, "rounds": 60, "crowd": 1, "proofs": "never"}
+    report = simulate(parse_scenario(settings), 0).as_json()
     assert report["passed"] and report["regroupings"] > 30
     assert report["share_counted"] < 0.8
     assert report["share_of_online_counted"] >= 0.95
@@ -92,3 +109,14 @@ def test_elimination_finds_exactly_what_can_be_solved_for():
     assert learnable([*uploads, {mask_a: 1, mask_b: 1}], set(), 101) == [{"a": 1, "b": 1}]
     assert learnable(uploads, {mask_a, mask_b}, 101) == [{"a": 1, "b": 1}]
     assert len(learnable(uploads, {mask_a, mask_b, share}, 101)) == 2
+
+
+def test_the_rank_finds_whom_sums_single_out():
+    everyone = dict.fromkeys("abcdef", 1)
+    assert singled_out([everyone, dict.fromkeys("abc", 1)], 3) == ()
+    assert singled_out([everyone, dict.fromkeys("abcd", 1)], 3) == ("e", "f")
+    assert singled_out([everyone, dict.fromkeys("abcd", 1)], 2) == ()
+    assert singled_out([everyone, everyone | {"c": 2}], 2) == ("c",)
+    # No two of these differ by fewer than three clients, and yet all three give 2c + 2d.
+    overlapping = [dict.fromkeys(names, 1) for names in ("abcd", "cdef", "abef")]
+    assert len(singled_out(overlapping, 3)) == 2

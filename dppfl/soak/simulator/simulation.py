@@ -186,7 +186,8 @@ class Simulation:
             + (50 + 2 * pieces) * (timing.delay + timing.vector)
         )
         if phase == "train" and "no_announcement" in self._outages.cheats.values():
-            longest += caps.train or max(LEAST_PATIENCE_S, SLOWEST_RATIO * longest)
+            slowest = LONGEST_SPELL * (timing.slow_train + 4 * timing.slow_delay) + caps.silence
+            longest += caps.train or max(LEAST_PATIENCE_S, SLOWEST_RATIO * slowest)
         if clock.now - max(self._moved_at, self._outages.busy_until) > longest:
             where = f"round {now.number} waits in its {phase} phase"
             demand(not self.world.conditions.healed, PROGRESS, f"with no fault left, {where}")
