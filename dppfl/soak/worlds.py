@@ -114,7 +114,7 @@ def _draw_safeguards(dice: random.Random, largest_crowd: int) -> dict[str, Any]:
     if dice.random() < 0.15:  # All of them off, so that no lengths are announced.
         field = dice.choice(("standard", "standard", "compact"))
         return {"crowd": 1, "proofs": "never", "outlier_ratio": math.inf, "field": field}
-    crowd = dice.choice((None, None, None, 1, 1, 2, 3, 3, 4))
+    crowd = dice.choice((None, None, None, 1, 1, 2, 3, 3, 3, 4))
     proofs = dice.choice((None, None, "auto", "always", "never"))
     return {
         "crowd": crowd and min(crowd, largest_crowd),

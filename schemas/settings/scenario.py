@@ -25,7 +25,7 @@ else:
 CheatKind = Literal[
     "no_announcement", "forged_reason", "no_change", "false_length", "false_peak", "false_step",
     "no_upload", "wrong_mask", "wrong_zero_coordinate", "too_long", "too_long_with_its_proof",
-    "far_too_long", "no_proof", "malformed_proof",
+    "just_too_long", "far_too_long", "no_proof", "malformed_proof",
 ]  # fmt: skip
 Duration = Annotated[float, Meta(ge=0, le=7 * 86400)]
 Retried = Annotated[float, Meta(ge=0, le=0.9)]  # At 1, nothing would ever get through.

@@ -5,7 +5,7 @@ from dataclasses import replace as changed
 
 import pytest
 from msgspec.structs import replace
-from soak_removals import Removals, cheating, wrap
+from soak_removals import Removals, cheating, never_refuse, wrap
 
 from dppfl.agents.coordinator import escrow
 from dppfl.agents.coordinator import open as opening
@@ -16,7 +16,8 @@ from dppfl.protocol.contract import admission, closing_rules, entrants, round_ru
 from dppfl.protocol.contract import apply as contract
 from dppfl.protocol.model import encoding, sizes, update
 from dppfl.protocol.secure_sum.field import COMPACT, STANDARD
-from dppfl.schemas.wire.decisions import Safeguard, Skip
+from dppfl.schemas.wire.decisions import Group, Safeguard, Skip
+from dppfl.schemas.wire.reasons import Refusal
 from dppfl.schemas.wire.rules import Rules
 from dppfl.soak.invariants import names as broken
 
@@ -142,6 +143,18 @@ def a_skipped_round_records_its_spending(patch):
 @removes(broken.LENGTHS, **ODD)
 def an_outlier_sits_out(patch):
     patch.setattr(admission, "_is_outlier", lambda *_: False)
+
+
+@removes(broken.LENGTHS, **ODD | {"faults": {"odd_update": 0.3, "lying": 0.1}, "outlier_ratio": 8})
+def the_contract_checks_who_is_eligible(patch):
+    def group(state, event, verifier):
+        is_by_the_rule = all(len(group) <= 3 for group in event.payload.groups)
+        with pytest.MonkeyPatch.context() as inner:
+            if is_by_the_rule:
+                never_refuse(inner, Refusal.WRONG_GROUPING, round_rules)
+            return round_rules.group(state, event, verifier)
+
+    patch.setitem(contract._RULES, Group, group)
 
 
 @removes(broken.LENGTHS, **ODD)

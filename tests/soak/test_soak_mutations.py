@@ -192,7 +192,7 @@ def the_coordinator_rebuilds_from_the_log(patch):
     forgets_the_log(patch, Coordinator)
 
 
-@removes(broken.PROGRESS, **PLAIN, script=[crash("committer", "train", seconds=2)])
+@removes(broken.PROGRESS, rounds=1, script=[crash("committer", "train", after=0.2, seconds=2)])
 def the_committer_rebuilds_from_the_log(patch):
     forgets_the_log(patch, Committer)
 

@@ -1,5 +1,7 @@
 """Removes each rule of the proofs of length. The simulator must then fail, and say why."""
 
+from dataclasses import replace as changed
+
 import pytest
 from msgspec.structs import replace
 from soak_removals import Removals, cheating, never_refuse, wrap
@@ -8,9 +10,9 @@ from dppfl.agents.client import Client
 from dppfl.agents.jobs.proof_jobs import CheckFindings
 from dppfl.agents.member import Member
 from dppfl.agents.node import intake
-from dppfl.protocol import judging
+from dppfl.protocol import aggregation, judging
 from dppfl.protocol.contract import apply as contract
-from dppfl.protocol.contract import closing_rules, round_rules, statements
+from dppfl.protocol.contract import closing_rules, proof_rules, round_rules, statements
 from dppfl.protocol.secure_sum import proofs
 from dppfl.protocol.secure_sum.challenge import NonceScope
 from dppfl.protocol.secure_sum.parts import LengthTest
@@ -25,6 +27,7 @@ from dppfl.soak.invariants import names as broken
 
 removes = Removals()
 AUTO = {"clients": 6, "crowd": 3}
+EVERYONE_AT_THE_LIMIT = {f"client-{index}": "just_too_long" for index in range(3)}
 DEADLINES = {"silence": 2, "train": 3, "escrow": 3, "upload": 3, "recover": 3}
 LIES = {"rounds": 6, "faults": {"lying": 0.2}, "deadlines": DEADLINES}
 
@@ -104,6 +107,11 @@ def a_nonce_was_committed_to(patch):
     patch.setattr(statements, "check_nonce", lambda *_: None)
 
 
+@removes(broken.PROOF_ORDER, **LIES)
+def a_challenge_has_a_threshold_of_nonces(patch):
+    never_refuse(patch, Refusal.TOO_FEW_MEMBERS, proof_rules)
+
+
 @removes(broken.PROOF_ORDER, rounds=1)
 def the_challenge_takes_every_nonce(patch):
     wrap(patch, NonceScope, "challenge", lambda f, scope, fix, nonces: f(scope, fix, {}))
@@ -174,6 +182,14 @@ def a_link_covers_the_zero_coordinates(patch):
 
     wrap(patch, proofs, "link", lambda f, field, masks, pads: f(field, without_them(masks), pads))
     wrap(patch, judging, "is_linked", lambda f, field, sums, *a: f(field, without_them(sums), *a))
+
+
+@removes(broken.NO_CLIENT_HALTS, clients=3, faults={"cheats": EVERYONE_AT_THE_LIMIT})
+def what_the_proofs_let_pass_fails_no_seal(patch):
+    def length_test(original, state, pool):
+        return original(changed(state, round=replace(state.round, proves=False)), pool)
+
+    wrap(patch, aggregation, "_length_test", length_test)
 
 
 # Who is named

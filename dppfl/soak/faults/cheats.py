@@ -22,6 +22,7 @@ from dppfl.schemas.wire.reasons import GIVEN_BY_A_CLIENT, DropReason
 from dppfl.soak.simulator.host import WITHHELD, Host, World
 
 TIMES_TOO_LONG = 3
+_TIMES_THAT_PASS = 1.3  # A proof's limit is √(7/4) times the bound.
 FORGED_REASONS = sorted(set(DropReason) - GIVEN_BY_A_CLIENT)
 
 
@@ -81,7 +82,7 @@ class Cheat:
             case "wrong_zero_coordinate":
                 errors = [0] * len(words)
                 errors[-self._dice.randint(1, ZERO_COORDINATES)] = 1
-            case "too_long" | "too_long_with_its_proof" | "far_too_long":
+            case "too_long" | "too_long_with_its_proof" | "just_too_long" | "far_too_long":
                 errors = [new - old for old, new in zip(*self._lengthened(job), strict=True)]
             case _:
                 return honest
@@ -101,6 +102,8 @@ class Cheat:
         length, bounds = math.hypot(*values[:count]), state.round.entrants[job.client].bounds
         if self._kind == "far_too_long":
             return values, [state.encoding.field.prime * 9 // 20] * count + values[count:]
+        if self._kind == "just_too_long" and bounds and length:
+            return values, [int(_TIMES_THAT_PASS * bounds[0]), *[0] * (count - 1), *values[count:]]
         times = TIMES_TOO_LONG * (bounds[0] / length if bounds and length else 1)
         return values, [round(times * value) for value in values[:count]] + values[count:]
 
@@ -112,13 +115,14 @@ class Cheat:
                 first, *rest = honest
                 garbled = (first[1:], b"\xff" * len(first), bytes(len(first)))
                 return self._dice.choice([(*rest,), *((part, *rest) for part in garbled)])
-            case "too_long_with_its_proof":
+            case "too_long_with_its_proof" | "just_too_long":
                 state, field = job.state, job.state.encoding.field
                 true, sent = self._lengthened(job)
                 words = np.array([value % field.prime for value in sent], field.word)
                 sketched = state.sketch.of(lambda _: words)
                 bounds = list(state.round.entrants[job.client].bounds)
-                bounds[0] = min((TIMES_TOO_LONG + 1) * bounds[0], MAX_BOUND)
+                if self._kind != "just_too_long":
+                    bounds[0] = min((TIMES_TOO_LONG + 1) * bounds[0], MAX_BOUND)
                 proof = state.proof_scope(job.client).prove(field, sketched, bounds, job.seeds)
                 return honest if sent == true else proof
         return honest

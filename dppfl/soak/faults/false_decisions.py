@@ -35,7 +35,7 @@ def false_decisions(
             lies |= _false_findings(honest, state, dice)
         case Seal():
             lies |= _other_seals(honest, state, headers)
-    if isinstance(honest, Group | decisions.Fix | Seal | decisions.Skip):
+    if isinstance(honest, Group | decisions.Fix | Seal | decisions.Skip) and state.clients:
         victims = honest.dropped or state.group_of or state.clients
         accused = {dice.choice(sorted(victims)): DropReason.WRONG_MASK}
         lies["cheat_without_evidence"] = replace(honest, dropped=honest.dropped | accused)
