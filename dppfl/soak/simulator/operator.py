@@ -92,7 +92,7 @@ class Operator:
         if whim == "enrol":
             few = dice.choice((1, 2, crowd))
             self.enrol(max(SMALLEST_COHORT, crowd) if state.rules.cohort_size else few, alone=alone)
-        elif whim == "revoke":
+        elif whim == "revoke" and _enrolled(state):
             among = dice.choice([*state.roster.cohorts, _enrolled(state)])
             leavers = dice.sample(among, min(len(among), dice.choice((1, 1, 2, crowd, crowd))))
             # Under the crowd rule a run that is left too few ends, and is given newcomers.
@@ -111,7 +111,7 @@ class Operator:
             )
         elif whim == "stop":
             self.order(Stop(sequence))
-        else:  # With no seal open, the ledger refuses it.
+        elif whim == "abandon":  # With no seal open, the ledger refuses it.
             self.order(Abandon(sequence, state.round.seal or bytes(32)))
 
     def enrol(self, count: int, *, alone: bool = False) -> None:

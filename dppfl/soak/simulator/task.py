@@ -38,7 +38,7 @@ class RandomTask:
                 dice.choice((-reach, reach)) * dice.uniform(0.3, 1) for _ in weights[name]
             ]
         if self._conditions.strikes("task_failure", self._conditions.faults.task_failure):
-            weights["weight"][0] = self._dice.choice([np.nan, np.inf, 1e30])
+            weights["weight"][0] = self._dice.choice([np.nan, np.inf, 1e15])
             if self._dice.random() < 0.25:
                 raise RuntimeError("the task fails")
         return weights
