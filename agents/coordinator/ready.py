@@ -15,6 +15,7 @@ LEAST_PATIENCE_S = 3600.0
 class ReadyRunner(PhaseRunner):
     takes = (Ready, Decline)
     _began: float | None = None  # Only while the wait has no end.
+    _latest = 0.0  # When the last announcement came.
 
     def begin(self) -> None:
         state, notes = self._state, self._notes
@@ -25,10 +26,12 @@ class ReadyRunner(PhaseRunner):
 
     def is_over(self, now: float) -> bool:
         state, is_over = self._state, super().is_over(now)
-        is_endless = state.rules.keeps_crowds and not state.standing.deadlines.train
+        is_guarded = state.rules.keeps_crowds or state.rules.may_prove
+        is_endless = is_guarded and not state.standing.deadlines.train
         half_are_done = self.roll.awaited <= max(1, len(self._notes.announced))
         if is_endless and half_are_done and self._began is not None:
-            self.roll.end_by(now + max(LEAST_PATIENCE_S, SLOWEST_RATIO * (now - self._began)))
+            took = self._latest - self._began
+            self.roll.end_by(now + max(LEAST_PATIENCE_S, SLOWEST_RATIO * took))
             self._began = None
         return is_over
 
@@ -41,4 +44,4 @@ class ReadyRunner(PhaseRunner):
         new = notes.verifier.announcement_in(self._state, event)
         # After a restart, a client holds the secrets of its latest announcement only.
         if client not in notes.announced or notes.announced[client].sent_ms <= new.sent_ms:
-            notes.announced[client] = new
+            notes.announced[client], self._latest = new, self._agent.now.seconds

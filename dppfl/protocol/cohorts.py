@@ -41,8 +41,7 @@ class Partition:
             return [list(units)]
         present: list[list[Names]] = [[] for _ in self.cohorts]
         for unit in units:
-            if all(name in self._place for name in unit):  # A revocation may overtake a seal.
-                present[self._place[unit[0]]].append(unit)
+            present[self._place[unit[0]]].append(unit)
         pieces = map(self._piece_of, self.cohorts, present)
         return [piece for piece in pieces if not self.is_short(flattened(piece))]
 

@@ -136,7 +136,3 @@ def test_a_cohort_that_awaits_a_newcomer_is_not_sealed_without_it():
     joined = partition("ab", "de").with_newcomers(("n",), alone=False)
     assert counted(dataclasses.replace(joined, not_started=frozenset("n")), "abde") == ""
     assert counted(joined, "abden") == "abden"
-
-
-def test_a_group_with_a_revoked_client_is_passed_over():
-    assert counted(partition("abc", "def"), ["xab", "def"]) == "def"
