@@ -21,7 +21,7 @@ def test_a_committer_in_its_own_process_fetches_the_uploads():
 @pytest.mark.parametrize("restarted", [MEMBERS, ("committer",)])
 def test_a_seal_is_finished_after_a_sealed_client_is_revoked(restarted):
     drill = Drill(timing={"train": 1, "vector": 2})
-    drill.when(Seal, lambda: drill.operator.order(Revoke(1, "client-0")))
+    drill.when(Seal, lambda: drill.operator.order(Revoke(1, "client-0", alone=True)))
     drill.when(Revoke, lambda: drill.restart(*restarted), after=0.5)
     first, second, *_ = drill.records()
     assert (first.counted, second.counted) == (EVERYONE, EVERYONE[1:])
@@ -110,8 +110,8 @@ def test_a_signed_statement_that_does_not_fit_its_step_is_counted():
 
 
 def test_a_client_that_restarts_after_its_upload_still_counts():
-    drill = Drill(script=[{"fault": "pause", "agent": "coordinator", "round": 1, "phase": "upload",
-                           "seconds": 3}])  # fmt: skip
+    pause = {"fault": "pause", "agent": "coordinator", "round": 1, "phase": "upload", "seconds": 3}
+    drill = Drill(script=[pause], proofs="never")  # A proof needs the secrets that it has lost.
     drill.when(Group, lambda: drill.restart("client-0"), after=2)
     [first, *_] = drill.records()
     assert first.counted == EVERYONE

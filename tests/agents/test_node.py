@@ -63,7 +63,7 @@ def test_an_order_that_waits_for_an_earlier_one_outlasts_a_round_and_a_restart()
         world.witness.signed(event)
         world.broker.publish(Topic.OPERATOR, "operator", event.raw)
 
-    drill.when(Open, lambda: send(Revoke(2, "client-0")))
+    drill.when(Open, lambda: send(Revoke(2, "client-0", alone=True)))
     drill.when(Commit, lambda: drill.restart("committer"), after=0.5)
     drill.when(Commit, lambda: send(Retime(1, world.scenario.deadlines)), after=0.6)
     drill.run()

@@ -17,6 +17,7 @@ from dppfl.protocol.contract import apply as contract
 from dppfl.protocol.model import encoding, sizes, update
 from dppfl.protocol.secure_sum.field import COMPACT, STANDARD
 from dppfl.schemas.wire.decisions import Group, Safeguard, Skip
+from dppfl.schemas.wire.events import Announcement
 from dppfl.schemas.wire.reasons import Refusal
 from dppfl.schemas.wire.rules import Rules
 from dppfl.soak.invariants import names as broken
@@ -61,7 +62,7 @@ def a_seal_has_a_tenth_of_the_clients(patch):
 
 @removes(broken.CROWD, **ODD)
 def a_lone_changer_sits_out(patch):
-    patch.setattr(admission, "_lone_changers", lambda *_: [])
+    patch.setattr(admission, "_odd_ones", lambda *_: [])
 
 
 @removes(broken.CROWD, **ORDERS)
@@ -121,15 +122,18 @@ def a_run_ends_when_too_few_are_left(patch):
     broken.PROGRESS, faults=cheating("no_announcement"), clients=5, deadlines={"silence": 1000}
 )
 def the_wait_for_announcements_has_an_end(patch):
-    patch.setattr(ReadyRunner, "_limit_the_wait", lambda _: None)
+    patch.delattr(ReadyRunner, "is_over")
 
 
 @removes(broken.SPENDING, **DROPOUTS)
 def bystanders_pay_for_their_announcements(patch):
-    def with_spending(original, state, said, grouped):
-        return original(state, {name: said[name] for name in grouped}, grouped)
+    def group(state, event, verifier):
+        writes = round_rules.group(state, event, verifier)
+        grouped = verifier.one_each(state, event.payload.announcements, Announcement)
+        said = {name: announcement.payload for name, announcement in grouped.items()}
+        return writes | {"standing": round_rules.with_spending(state, said)}
 
-    wrap(patch, round_rules, "with_spending", with_spending)
+    patch.setitem(contract._RULES, Group, group)
 
 
 @removes(broken.SPENDING, clients=4, script=[AWAY | {"agent": "client-1"}])
