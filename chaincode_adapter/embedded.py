@@ -80,6 +80,7 @@ class EmbeddedLedger:
         except sqlite3.OperationalError as error:
             raise OSError(f"cannot write the ledger {self._path}: {error}") from None
         self._state, self._height, self._head = written(self._state, writes), height + 1, head
+        self._verifier.reached = {head: self._state}
         self._verifier.forget_before(self._state.round.number - 1)
         self._grown.set()
         self._grown = asyncio.Event()

@@ -29,5 +29,7 @@ class Chain:
         return cls(1, link(NO_HEAD, 0, genesis), state)
 
     def extended(self, decision: bytes, verifier: Verifier) -> "Chain":
-        state = written(self.state, contract.apply(self.state, decision, verifier))
-        return Chain(self.height + 1, link(self.head, self.height, decision), state)
+        head = link(self.head, self.height, decision)
+        if (state := verifier.reached.get(head)) is None:
+            state = written(self.state, contract.apply(self.state, decision, verifier))
+        return Chain(self.height + 1, head, state)

@@ -27,6 +27,8 @@ class Verifier:
 
     def __init__(self) -> None:
         self._checked: dict[bytes, Event[Any]] = {}
+        # The state that this process's own ledger reached last, by the chain's head there.
+        self.reached: dict[bytes, State] = {}
 
     def forget_before(self, round: int) -> None:
         self._checked = {raw: e for raw, e in self._checked.items() if e.round >= round}
