@@ -100,7 +100,7 @@ def test_a_bad_update_sits_out_with_no_more_than_a_crowd(tmp_path, capsys, bad, 
 
 def test_a_huge_change_sits_out_though_no_range_is_declared(tmp_path):
     result = run(adding(lambda at: 1e30 if at.client == 2 else 0.5), tmp_path)
-    assert result.rounds[0].dropped == {2: "outlier", 4: "cohort_incomplete"}
+    assert result.rounds[0].dropped == {2: "out_of_range", 4: "cohort_incomplete"}
     assert result.weights["w"].tolist() == [0.5] * 3
 
 
