@@ -14,6 +14,7 @@ from dppfl.bus.address import parse_address
 from dppfl.learning.load import description_of, load_task, prepare_task
 from dppfl.logs import configure_logs
 from dppfl.protocol.contract.state import Charter, State
+from dppfl.report.crowds import how_to_resume
 from dppfl.report.progress import Progress
 from dppfl.report.summary import RoundSummary, RunSummary
 from dppfl.results import Result, RoundResult
@@ -29,7 +30,6 @@ from dppfl.schemas.settings.run import Settings
 from dppfl.schemas.settings.task import TaskSettings
 from dppfl.schemas.settings.unused import refuse_unused_in_a_run
 from dppfl.schemas.task import Task
-from dppfl.schemas.wire.reasons import DropReason, Ending
 from dppfl.storage.files import exclusive
 from dppfl.storage.model_file import load_metadata
 from dppfl.storage.run_folder import RunFolder
@@ -186,20 +186,8 @@ def _require_success(state: State, folder: RunFolder, view: Progress) -> None:
             + kept
         )
     shown = f"\nThe last error was at {view.last_failure}" if view.last_failure else ""
-    raise RunError(
-        f"{why_it_failed(state)}{_way_past_a_blocker(state, folder)}{kept}{shown}"
-    ) from view.last_error
-
-
-def _way_past_a_blocker(state: State, folder: RunFolder) -> str:
-    if state.standing.ending is not Ending.BLOCKED or state.record is None:
-        return ""
-    is_outlier = DropReason.OUTLIER in state.record.dropped.values()
-    ratio = ", with another `outlier_ratio` if you give one" if is_outlier else ""
-    return (
-        f" --out {folder.root} resumes the run{ratio}."
-        " A new run with more clients, or with crowd = 1, would not depend on one client."
-    )
+    why = " ".join(filter(None, (why_it_failed(state), how_to_resume(state, folder.root))))
+    raise RunError(f"{why}{kept}{shown}") from view.last_error
 
 
 def _result(outcome: Outcome, folder: RunFolder) -> Result:

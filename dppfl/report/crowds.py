@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Collection
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from dppfl.protocol.cohorts import ExposureError
 from dppfl.protocol.contract import admission
@@ -11,7 +14,6 @@ from dppfl.report.words import plural, some_names
 from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import DropReason, Ending
-from dppfl.schemas.wire.rules import FEWEST_CLIENTS
 
 _REMEDIES = {
     DropReason.OUTLIER: "Check its data and learning rate, or raise `outlier_ratio`",
@@ -53,15 +55,23 @@ def price_of_the_crowd(state: State) -> str:
     rules, promise = state.rules, promise_of_the_crowd(state)
     if not (rules.keeps_crowds or rules.cohort_size):
         return promise
-    clients = len(state.clients)
     said = f"{promise} The price: {_price(state)}."
-    without_crowds = rules.min_clients or max(FEWEST_CLIENTS, clients // 2 + 1)
-    if rules.cohort_size or without_crowds >= clients:
+    if not _crowd_of_one_spares(state, 1):
         return said
     return (
-        f"{said} With crowd = 1, any {without_crowds:,} would do, but subtracting rounds could"
-        " reveal a client's update."
+        f"{said} With crowd = 1, any {_quorum_without_crowds(state):,} would do, but subtracting"
+        " rounds could reveal a client's update."
     )
+
+
+def _quorum_without_crowds(state: State) -> int:
+    return replace(state.rules, crowd=1).quorum(len(state.clients))
+
+
+def _crowd_of_one_spares(state: State, absent: int) -> bool:
+    """Whether the same clients, with crowd = 1, could make a round without this many."""
+    has_enough = len(state.clients) - absent >= _quorum_without_crowds(state)
+    return has_enough and not state.rules.cohort_size
 
 
 def _price(state: State) -> str:
@@ -162,6 +172,19 @@ def how_to_go_on(state: State, *, is_trial: bool) -> str | None:
     if not (left := [name for name in blocking_clients(state) if name in state.clients]):
         return "Go on with `dppfl amend`."
     return f"Put that right, or {_way_without(state, left)}. Then go on with `dppfl amend`."
+
+
+def how_to_resume(state: State, folder: Path) -> str | None:
+    """For the error of a trial that has ended as blocked."""
+    if not (blocking := blocking_clients(state)):
+        return None
+    is_outlier = DropReason.OUTLIER in blocking.values()
+    ratio = ", with another `outlier_ratio` if you give one (inf turns it off)" * is_outlier
+    other = ", or with crowd = 1," * _crowd_of_one_spares(state, len(blocking))
+    return (
+        f"Once that is put right, --out {folder} resumes the run{ratio}. A new run with more"
+        f" clients{other} could do without {some_names(blocking)}."
+    )
 
 
 def _way_without(state: State, names: Collection[str]) -> str:

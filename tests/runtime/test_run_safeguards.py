@@ -1,5 +1,6 @@
 """A trial that one client blocks, and which of the safeguards may change when a run goes on."""
 
+import functools
 import math
 import re
 
@@ -41,6 +42,23 @@ def test_a_blocked_run_names_the_client_keeps_its_model_and_has_a_remedy(tmp_pat
     assert run(task, tmp_path, clients=4, rounds=3, extend=True).rounds_committed == 3
     assert state_of(tmp_path).standing.outlier_ratio == ratio
     assert "PASS" in cli("audit", result.out)
+
+
+@pytest.mark.parametrize(
+    ("clients", "failing", "helps"), [(3, {1}, False), (4, {1}, True), (4, {1, 2}, False)]
+)
+def test_a_crowd_of_one_is_offered_only_where_it_helps(tmp_path, clients, failing, helps):
+    task = adding(lambda at: math.nan if at.client in failing else 1)
+    with pytest.raises(dppfl.RunError, match="blocked 3 rounds") as stopped:
+        run(task, tmp_path, clients=clients)
+    assert ("crowd = 1" in str(stopped.value)) == helps
+
+    again = functools.partial(run, task, tmp_path / "again", clients=clients, crowd=1, max_skips=1)
+    if helps:
+        assert again().rounds_committed == 1
+    else:
+        with pytest.raises(dppfl.RunError):
+            again()
 
 
 def test_proofs_can_be_turned_on_and_never_off(tmp_path):
