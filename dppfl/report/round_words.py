@@ -91,8 +91,8 @@ def sat_out(summary: RoundSummary, rules: Rules, most_waits: int) -> Iterator[st
         clients = plural(sum(len(wait.clients) for wait in rest), "more client")
         awaited = some_names(name for wait in rest for name in wait.awaited) or "others"
         yield f"{clients} of {len(rest):,} cohorts sat out, for want of {awaited}"
-    is_unexplained = summary.skip_reason is SkipReason.TOO_FEW_CLIENTS and not summary.waits
-    if is_unexplained and rules.keeps_crowds and len(summary.dropped) < len(summary.enrolled):
+    are_too_few = summary.skip_reason is SkipReason.TOO_FEW_CLIENTS
+    if are_too_few and rules.keeps_crowds and len(summary.dropped) < len(summary.enrolled):
         least = rules.quorum(len(summary.enrolled))
         yield f"the others cannot be counted alone (crowd = {rules.crowd}, min_clients = {least})"
 

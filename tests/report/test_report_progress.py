@@ -48,6 +48,13 @@ def test_those_who_sit_out_are_told_with_the_client_that_they_lack(told):
     ]
 
 
+def test_a_skipped_round_says_why_the_rest_were_not_counted_either(told):
+    _, (_, skipped, _) = told(Uneven({(1, 2): math.nan}), clients=4, rounds=1)
+    *_, wait, rest = skipped.splitlines()
+    assert wait.endswith("sat out, since its cohort lacked client-2")
+    assert rest == "    the others cannot be counted alone (crowd = 2, min_clients = 3)"
+
+
 def test_many_waiting_cohorts_take_a_few_lines(told):
     failing = {(round, 3 * round): math.nan for round in range(1, 7)}
     failing |= {(7, 3 * round): math.nan for round in range(1, 7)}
