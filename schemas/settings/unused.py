@@ -158,7 +158,7 @@ def _of_the_rules(settings: Settings | Scenario) -> Unused:
     if rules.server.optimizer != "adam":
         yield "server.second_momentum server.epsilon", 'set server.optimizer = "adam", or remove it'
     if rules.cohort_size is None:
-        yield "cohort_tolerance", "there are no cohorts. Set cohort_size, or remove it"
+        yield "cohort_tolerance", "the hold-out gate is off. Set cohort_size, or remove it"
     founded = rules.as_founded(settings.clients)
     if (rules.min_clients or math.inf) < (crowd := founded.crowd or 1):
         yield "min_clients", f"no seal counts fewer than crowd ({crowd}). Raise it, or lower crowd"
