@@ -9,7 +9,7 @@ from typing import Any
 
 from dppfl.protocol.contract.state import State
 from dppfl.schemas.wire.envelope import Event
-from dppfl.schemas.wire.events import Heartbeat
+from dppfl.schemas.wire.events import Heartbeat, Proof, RoundKey, Upload
 from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import Refusal, require
 from dppfl.schemas.wire.topics import Topic
@@ -37,6 +37,15 @@ class Allowance:
         if not isinstance(event.payload, Heartbeat):
             of_round = self._taken.setdefault(event.round, defaultdict(set))
             of_round[event.sender, event.payload.topic, partition].add(event.digest)
+
+    def require_due(self, state: State, event: Event[Any]) -> None:
+        """The committer's view may be a round behind, and then it has refused the next round's.
+
+        An honest client sends none of these before the coordinator has grouped it.
+        """
+        is_awaited_by_others = isinstance(event.payload, Upload | Proof | RoundKey)
+        is_ahead = event.round > state.round.number
+        require(not (self.is_strict and is_awaited_by_others and is_ahead), Refusal.EARLY)
 
     def note_early(self, state: State, event: Event[Any]) -> None:
         """A reader whose view is ahead may have counted it, so its round's allowance is spent.

@@ -53,6 +53,7 @@ class Intake:
             self._verifier.authenticate(self.chain.state, event, remember=carried)
             if not timeless:
                 self.allowance.count(event, partition)
+                self.allowance.require_due(self.chain.state, event)
         except RefusedError as refusal:
             self.refused[refusal.reason] += 1
             return None

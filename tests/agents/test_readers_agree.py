@@ -43,8 +43,10 @@ def test_events_too_early_for_the_coordinator_spend_their_rounds_allowance():
     for step in ("open", "skip") * 2:
         door.follow(history.next(step))
     assert door.screen(Topic.PROOF, in_time) is None
-    assert door.screen(Topic.PROOF, *proofs(signer, 4, 1))
     assert door.screen(Topic.PROOF, *proofs(history._signers["client-1"], 3, 1))
+    for step in ("open", "skip"):
+        door.follow(history.next(step))
+    assert door.screen(Topic.PROOF, *proofs(signer, 4, 1))
 
 
 def test_a_header_of_the_wrong_size_does_not_shadow_the_right_one(tmp_path):
@@ -56,3 +58,16 @@ def test_a_header_of_the_wrong_size_does_not_shadow_the_right_one(tmp_path):
     assembler.expect(vector, partition)
     record = Record(partition, 0, 1, chunk_record(signer, vector, 0, data))
     assert assembler.take(record, history.state) == vector
+
+
+def test_the_coordinator_takes_no_proof_that_was_too_early_for_a_committer_one_entry_behind():
+    history, signer = founded()
+    coordinator, committer = Intake(history.chain, Verifier()), Intake(history.chain, Verifier())
+    coordinator.allowance.is_strict = True
+    opening = history.next("open")
+    committer.follow(opening)
+    coordinator.follow(opening)
+    coordinator.follow(history.next("skip"))
+    [early] = proofs(signer, 3, 1)
+    assert committer.screen(Topic.PROOF, early) is None
+    assert coordinator.screen(Topic.PROOF, early) is None
