@@ -24,6 +24,11 @@ class ReadyRunner(PhaseRunner):
         self._call_roll(due, state.standing.deadlines.train)
         self._began = self._agent.now.seconds
 
+    def ledger_moved(self) -> None:
+        super().ledger_moved()
+        if cap := self._state.standing.deadlines.train:  # An order may have set it just now.
+            self.roll.end_by(self._agent.now.seconds + cap)
+
     def is_over(self, now: float) -> bool:
         state, is_over = self._state, super().is_over(now)
         is_guarded = state.rules.keeps_crowds or state.rules.may_prove

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from soak_support import Drill
 
 from dppfl.agents.coordinator.ready import LEAST_PATIENCE_S
 from dppfl.report.crowds import why_it_stopped, why_it_waits
-from dppfl.schemas.wire.decisions import Open, Revoke, Seal, Skip
+from dppfl.schemas.wire.decisions import Open, Retime, Revoke, Seal, Skip
 from dppfl.schemas.wire.phases import Stage
 from dppfl.schemas.wire.reasons import DropReason, Ending, HaltReason, SkipReason
 from dppfl.soak.invariants.uploads import coordinates
@@ -133,6 +134,15 @@ def test_a_client_that_beats_and_never_announces_does_not_hold_the_run(crowd, de
     [record] = run.committed
     assert record.dropped[CHEAT] is DropReason.TOO_SLOW and not run.report.stalls
     assert run.report.as_json()["phase_seconds"]["train"]["p99"] >= LEAST_PATIENCE_S
+
+
+def test_a_train_deadline_ordered_in_mid_round_ends_the_wait_for_a_hung_client():
+    faults = {"cheats": {CHEAT: "no_announcement"}}
+    drill = Drill(clients=9, faults=faults, deadlines={"silence": 200})
+    deadlines = replace(drill.world.ledger.chain.state.standing.deadlines, train=60)
+    drill.when(Open, lambda: drill.operator.order(Retime(1, deadlines)))
+    [first, *_] = drill.records()
+    assert first.dropped[CHEAT] is DropReason.TOO_SLOW and not drill.report.stalls
 
 
 @pytest.mark.parametrize("proofs", ["never", "always"])
