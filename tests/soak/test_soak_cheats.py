@@ -145,6 +145,19 @@ def test_a_train_deadline_ordered_in_mid_round_ends_the_wait_for_a_hung_client()
     assert first.dropped[CHEAT] is DropReason.TOO_SLOW and not drill.report.stalls
 
 
+def test_a_lone_changer_is_an_outlier_by_the_other_parts_median():
+    drill = Drill(clients=5, crowd=1)
+    train = drill.world.task.train
+
+    def train_oddly(weights, context):
+        buffer = weights["running_mean"] + np.float32(1e6) * (context.client == 0)
+        return train(weights, context) | {"running_mean": buffer} if context.round == 1 else weights
+
+    drill.world.task.train = train_oddly
+    [first, *_] = drill.records()
+    assert first.dropped == {"client-0": DropReason.OUTLIER}
+
+
 @pytest.mark.parametrize("proofs", ["never", "always"])
 def test_a_seal_that_a_revocation_overtakes_is_made_again(proofs):
     drill = Drill(clients=9, proofs=proofs)

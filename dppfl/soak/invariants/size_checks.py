@@ -51,11 +51,15 @@ def _length(size: Size | None) -> float:
 
 def _ratios(ready: Mapping[str, Sizes]) -> dict[str, list[float]]:
     ratios = {name: [0.0] * len(sizes) for name, sizes in ready.items()}
-    for part in range(_INTEGERS):
-        lengths = {name: size.length for name, sizes in ready.items() if (size := sizes[part])}
-        if len(lengths) >= 3:
-            median = sorted(lengths.values())[(len(lengths) - 1) // 2]
-            for name, length in lengths.items():
+    lengths = [
+        {name: size.length for name, sizes in ready.items() if (size := sizes[part])}
+        for part in range(_INTEGERS)
+    ]
+    for part, own in enumerate(lengths):
+        compared = sorted((own if len(own) >= 3 else lengths[1 - part]).values())
+        if len(compared) >= 3:
+            median = compared[(len(compared) - 1) // 2]
+            for name, length in own.items():
                 ratios[name][part] = 2 ** ((length - median) / 2)
     return ratios
 
