@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 from ledger_history import History
 from msgspec.structs import replace
+from soak_support import Drill
 
 from dppfl.agents.node.allowance import CLIENT_EVENTS_PER_ROUND
 from dppfl.agents.node.chunks import Assembler, chunk_record
@@ -32,6 +33,13 @@ def test_a_flood_in_one_partition_takes_nothing_from_another():
     assert all(door.screen(Topic.PROOF, raw, 0) for raw in flood)
     assert door.screen(Topic.PROOF, one_more, 0) is None
     assert door.screen(Topic.PROOF, one_more, 1)
+
+
+def test_only_the_coordinators_node_is_strict():
+    drill = Drill()
+    drill.run()
+    strict = [name for name, host in drill.hosts.items() if host.node.intake.allowance.is_strict]
+    assert strict == ["coordinator"]
 
 
 def test_events_too_early_for_the_coordinator_spend_their_rounds_allowance():

@@ -11,6 +11,7 @@ from dppfl.agents.client import Client
 from dppfl.agents.coordinator import ready
 from dppfl.agents.jobs import proof_jobs, vector_jobs
 from dppfl.protocol.contract.entrants import update_of
+from dppfl.schemas.wire.events import Size
 
 PATIENT = {"deadlines": {"silence": 60}}
 
@@ -169,6 +170,21 @@ def test_a_part_that_one_client_changes_is_held_to_the_others_median(tmp_path):
 
     zeros = np.zeros(2, np.float32)
     task = Scripted({"w": zeros, "running_mean": zeros}, step)
+    assert run(task, tmp_path, crowd=1, **PATIENT).rounds[0].dropped == {0: "outlier"}
+
+
+def test_an_integer_length_beyond_the_range_sits_out(tmp_path, monkeypatch):
+    announce = Client._announce
+
+    def overstate(client, trained):
+        if client.name == "client-0":
+            sizes = (trained.sizes[0], Size(length=100, peak=50, step=0))
+            trained = dataclasses.replace(trained, sizes=sizes)
+        announce(client, trained)
+
+    monkeypatch.setattr(Client, "_announce", overstate)
+    start = {"w": np.zeros(2, np.float32), "count": np.zeros(1, np.int64)}
+    task = Scripted(start, lambda weights, _: {name: old + 1 for name, old in weights.items()})
     assert run(task, tmp_path, crowd=1, **PATIENT).rounds[0].dropped == {0: "outlier"}
 
 

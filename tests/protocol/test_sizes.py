@@ -74,6 +74,14 @@ def test_ordinary_updates_take_the_narrow_field(dtype, scale, bits):
     assert fit(base, locals_)[0].bits == bits
 
 
+@pytest.mark.parametrize(("floats_apart", "bits"), [(1, 31), (64, 61)])
+def test_only_a_change_that_is_rounding_noise_may_round_away(floats_apart, bits):
+    old = {"w": np.zeros(1, np.float32), "bias": np.ones(1, np.float32)}
+    new = {"w": np.float32([1]), "bias": np.float32([1 + floats_apart * 2**-23])}
+    base, local = models(old, new)
+    assert fit(base, [local] * 20)[0].bits == bits
+
+
 def test_a_huge_variance_beside_a_small_one_takes_the_wide_field():
     old = {"w": np.zeros(1, np.float32), "running_var": np.ones(2, np.float32)}
     base, local = models(old, old | {"running_var": np.float32([3.6e8, 0.925])})
