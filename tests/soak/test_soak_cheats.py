@@ -1,5 +1,7 @@
 """Whole simulated runs with a client that cheats, falls silent or leaves at a bad moment."""
 
+import math
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -143,6 +145,16 @@ def test_a_train_deadline_ordered_in_mid_round_ends_the_wait_for_a_hung_client()
     drill.when(Open, lambda: drill.operator.order(Retime(1, deadlines)))
     [first, *_] = drill.records()
     assert first.dropped[CHEAT] is DropReason.TOO_SLOW and not drill.report.stalls
+
+
+def test_without_lengths_an_announcement_that_is_never_grouped_costs_no_privacy():
+    crash = {"fault": "crash", "agent": "client-1", "round": 1, "phase": "train"}
+    silent = {"crowd": 1, "proofs": "never", "outlier_ratio": math.inf, "field": "standard"}
+    drill = Drill(clients=3, script=[crash], **silent)
+    assert drill.world.task.is_private(0)
+    drill.run()
+    closed = next(chain.state for chain in drill.world.ledger.chains if chain.state.record)
+    assert closed.record.outcome == "skipped" and not closed.standing.privacy_spent
 
 
 def test_a_lone_changer_is_an_outlier_by_the_other_parts_median():

@@ -154,7 +154,7 @@ class LedgerChecks:
         """Announced lengths tell of an update, so those who are not grouped pay too."""
         decision = event.payload
         charged = {*self._announced, *(parse_once(raw).sender for raw in decision.bystanders)}
-        if event.raw not in self._witness.lies:
+        if before.rules.announces_lengths and event.raw not in self._witness.lies:
             reasons = {name: decision.dropped.get(name) for name in before.clients}
             charged.update(n for n, why in reasons.items() if why is None or why in _HAS_ANNOUNCED)
         self._updates.update(charged)
