@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from dppfl.bus.address import parse_address
 from dppfl.learning.load import description_of, load_task, prepare_task
 from dppfl.logs import configure_logs
-from dppfl.protocol.contract.state import Charter, State
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import Charter
 from dppfl.report.crowds import how_to_resume
 from dppfl.report.progress import Progress
 from dppfl.report.summary import RoundSummary, RunSummary

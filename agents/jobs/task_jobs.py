@@ -14,7 +14,8 @@ from dppfl.agents.base import Job, Workspace
 from dppfl.agents.jobs.vector_jobs import vectors_for
 from dppfl.protocol.aggregation import aggregate
 from dppfl.protocol.cohort_gate import Bar, contenders
-from dppfl.protocol.contract.state import UNPROTECTED, State
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import UNPROTECTED
 from dppfl.protocol.model.layout import Model, is_whole
 from dppfl.protocol.model.sizes import sizes_of
 from dppfl.protocol.model.update import BadUpdateError, check_update

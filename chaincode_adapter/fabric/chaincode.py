@@ -27,8 +27,9 @@ from dppfl.chaincode_adapter.fabric.records import (
 from dppfl.chaincode_adapter.fabric.shim import ChaincodeError, Transaction
 from dppfl.protocol.contract import apply as contract
 from dppfl.protocol.contract.chain import NO_HEAD, link
-from dppfl.protocol.contract.state import RoundRecord, State
+from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.contract.values import RoundRecord
 from dppfl.protocol.secure_sum.vectors import Bytes, MissingVectorError, check_chunk
 from dppfl.schemas import formats
 from dppfl.schemas.wire.decisions import Commit

@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from dppfl.audit.verdict import Finding
-from dppfl.protocol.contract.state import Names, Round, RoundRecord, State
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import Round, RoundRecord
 from dppfl.schemas.wire.decisions import Gate
 from dppfl.schemas.wire.phases import PHASES, PROOF_STAGES, PROVE, UPLOAD, phases_of
-from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.primitives import Names, VectorRef
 from dppfl.schemas.wire.topics import Topic
 
 ModelCheck = Literal["recomputed", "digests", "missing", "unread"]

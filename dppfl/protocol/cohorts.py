@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-Names = tuple[str, ...]
+from dppfl.schemas.wire.primitives import Names
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from dppfl.protocol.contract.state import Names, State
+from dppfl.protocol.contract.state import State
 from dppfl.protocol.secure_sum.proofs import is_linked, is_well_formed
 from dppfl.protocol.secure_sum.shares import shared_secret
 from dppfl.protocol.secure_sum.sums import combined
@@ -21,6 +21,7 @@ from dppfl.schemas.wire.decisions import Dropped, Findings, Judge, Trace
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import Links, Proof, RoundKey, Vouchers
 from dppfl.schemas.wire.phases import Stage
+from dppfl.schemas.wire.primitives import Names
 from dppfl.schemas.wire.reasons import DropReason
 
 EVIDENCE = (Proof, Vouchers, Links, RoundKey)

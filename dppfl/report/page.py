@@ -13,13 +13,14 @@ import jinja2
 
 from dppfl.audit.audited_round import MODEL_CHECKS
 from dppfl.audit.verdict import RoundSet, Verdict
-from dppfl.protocol.contract.state import Names, State
+from dppfl.protocol.contract.state import State
 from dppfl.report import charts, crowds, round_words, verdict_text
 from dppfl.report.rounds import RunHistory, Spread
 from dppfl.report.script_data import KINDS, REASONS, script_data
 from dppfl.report.summary import RunSummary, all_clients
 from dppfl.report.words import duration, medians, plural, size, some_of, table_schema
 from dppfl.schemas.wire.phases import PHASES, PROVE
+from dppfl.schemas.wire.primitives import Names
 from dppfl.schemas.wire.reasons import DropReason
 from dppfl.schemas.wire.topics import Topic
 

@@ -9,7 +9,8 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from dppfl.agents.base import Note
-from dppfl.protocol.contract.state import RoundRecord, State
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import RoundRecord
 from dppfl.protocol.model.encoding import fields_allowed
 from dppfl.report import round_words
 from dppfl.report.crowds import price_of_the_crowd

@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterator
 
 from dppfl.audit.audited_round import ModelCheck
-from dppfl.protocol.contract.state import Names, State, Wait
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import Wait
 from dppfl.report.summary import RoundSummary
 from dppfl.report.words import medians, plural, some_names, some_of
+from dppfl.schemas.wire.primitives import Names
 from dppfl.schemas.wire.reasons import DropReason, HaltReason, SkipReason
 from dppfl.schemas.wire.rules import Rules
 

@@ -12,8 +12,9 @@ from msgspec import Struct, structs
 
 from dppfl.audit.audited_round import AuditedRound, ModelCheck, Split
 from dppfl.audit.verdict import RoundSet
-from dppfl.protocol.contract.state import Names, RoundRecord, Wait
+from dppfl.protocol.contract.values import RoundRecord, Wait
 from dppfl.report.summary import RoundSummary
+from dppfl.schemas.wire.primitives import Names
 from dppfl.schemas.wire.reasons import DropReason
 from dppfl.schemas.wire.topics import LOGGED_TOPICS
 

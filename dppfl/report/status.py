@@ -13,8 +13,9 @@ from dppfl.audit.replay.event_index import LogRecord
 from dppfl.audit.replay.ledger_walk import LedgerWalk, Step
 from dppfl.audit.replay.rounds import standing_words
 from dppfl.audit.verdict import FailedAuditError, RoundSet, Verdict, printable
-from dppfl.protocol.contract.state import Names, RoundRecord, State
+from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.contract.values import RoundRecord
 from dppfl.report import crowds, round_words
 from dppfl.report.summary import RoundSummary, RunSummary
 from dppfl.report.verdict_text import without_epsilon
@@ -24,6 +25,7 @@ from dppfl.schemas.errors import RunError
 from dppfl.schemas.wire import events
 from dppfl.schemas.wire.envelope import Event, parse
 from dppfl.schemas.wire.phases import STAGES, Phase, Stage, phases_of
+from dppfl.schemas.wire.primitives import Names
 from dppfl.schemas.wire.reasons import CHEATED, RefusedError
 from dppfl.schemas.wire.topics import Topic
 from dppfl.storage.run_folder import RunFolder

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from dppfl.protocol.contract.state import Names, RoundRecord, State, Wait
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import RoundRecord, Wait
 from dppfl.protocol.secure_sum.field import COMPACT, STANDARD
 from dppfl.report.words import Measure, some_names
 from dppfl.schemas.scores import score_words
-from dppfl.schemas.wire.primitives import Role
+from dppfl.schemas.wire.primitives import Names, Role
 from dppfl.schemas.wire.reasons import (
     BLAMELESS,
     CHEATED,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 from dppfl.audit.verdict import printable
-from dppfl.protocol.contract.state import Charter
+from dppfl.protocol.contract.values import Charter
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.scores import ACCURACY, UNNAMED, score_value
 

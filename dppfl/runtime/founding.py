@@ -9,7 +9,7 @@ from dppfl.identity.authority import Authority
 from dppfl.learning.user_task import blame
 from dppfl.protocol.contract.certificates import read_certificate
 from dppfl.protocol.contract.operator_rules import rules_problem
-from dppfl.protocol.contract.state import Charter
+from dppfl.protocol.contract.values import Charter
 from dppfl.protocol.model import Layout, Model, frozen_digest
 from dppfl.protocol.secure_sum.vectors import VectorStore, write_whole
 from dppfl.runtime.task.frozen_weights import MOST_BYTES_TO_COPY, Tensors, settle_frozen_weights

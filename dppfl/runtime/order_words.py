@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from dppfl.protocol.cohorts import flattened
 from dppfl.protocol.contract import admission
-from dppfl.protocol.contract.state import Names, State
+from dppfl.protocol.contract.state import State
 from dppfl.report.words import some_of
 from dppfl.schemas.wire.decisions import Enrol, Order, Revoke
 from dppfl.schemas.wire.phases import Stage
-from dppfl.schemas.wire.primitives import Role
+from dppfl.schemas.wire.primitives import Names, Role
 from dppfl.schemas.wire.reasons import Ending, Refusal, RefusedError
 
 

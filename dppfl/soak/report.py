@@ -10,7 +10,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from dppfl.protocol.contract.state import RoundRecord, State
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import RoundRecord
 from dppfl.protocol.secure_sum.field import COMPACT
 from dppfl.schemas import formats
 from dppfl.schemas.wire.phases import STAGE_KEYS, STAGES

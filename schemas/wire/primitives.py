@@ -18,6 +18,7 @@ PublicKey = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Count = Annotated[int, Meta(ge=0, lt=2**53)]
 Score = Annotated[float, Meta(ge=-1e300, le=1e300)]
 Signed = bytes  # A whole event, as its author signed it.
+Names = tuple[str, ...]
 Groups = tuple[tuple[Name, ...], ...]
 
 Dtype = Literal[

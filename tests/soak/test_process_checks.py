@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from dppfl.identity.agent_folder import AgentFolder
 from dppfl.protocol.contract.chain import Chain
-from dppfl.protocol.contract.state import RoundRecord
+from dppfl.protocol.contract.values import RoundRecord
 from dppfl.schemas.wire.reasons import DropReason, HaltReason
 from dppfl.soak.processes import pool as process_pool
 from dppfl.soak.processes.checks import ExpectedModel, Fairness, audit_problems, memory_problems

@@ -21,8 +21,9 @@ from dppfl.agents.node.node import Node
 from dppfl.agents.node.outbox import Outbox
 from dppfl.protocol.contract import apply as contract
 from dppfl.protocol.contract import closing_rules, round_rules, statements
-from dppfl.protocol.contract.state import Standing, written
+from dppfl.protocol.contract.state import written
 from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.contract.values import Standing
 from dppfl.protocol.secure_sum import masks, shares
 from dppfl.schemas.wire import envelope
 from dppfl.schemas.wire.decisions import Retime, Seal, Stop

@@ -21,8 +21,9 @@ from dppfl.audit.replay.recompute import about_vector
 from dppfl.audit.trust import Trust
 from dppfl.audit.verdict import FailedAuditError, Finding, Verdict
 from dppfl.protocol.contract.chain import Chain
-from dppfl.protocol.contract.state import Round, State
+from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.contract.values import Round
 from dppfl.protocol.secure_sum.vectors import ForEach, VectorError, VectorSource, in_order
 from dppfl.schemas.wire.decisions import Order, Seal
 from dppfl.schemas.wire.envelope import parse

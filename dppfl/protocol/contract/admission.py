@@ -7,11 +7,12 @@ from dataclasses import replace as changed
 from msgspec.structs import replace
 
 from dppfl.protocol.cohorts import flattened
-from dppfl.protocol.contract.state import Names, Standing, State, Wait
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import Standing, Wait
 from dppfl.protocol.model.encoding import length_of
 from dppfl.protocol.outliers import length_ratios
 from dppfl.schemas.wire.events import Sizes
-from dppfl.schemas.wire.primitives import Role
+from dppfl.schemas.wire.primitives import Names, Role
 from dppfl.schemas.wire.reasons import BLAMELESS, SILENT, DropReason, Ending
 
 

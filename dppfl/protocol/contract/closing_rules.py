@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from dppfl.protocol.cohort_gate import accepted_pools
 from dppfl.protocol.contract import admission, statements
 from dppfl.protocol.contract.round_rules import expect, with_dropped, with_spending
-from dppfl.protocol.contract.state import Round, RoundRecord, Standing, State, Writes
+from dppfl.protocol.contract.state import State, Writes
 from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.contract.values import Round, RoundRecord, Standing
 from dppfl.protocol.reputation import updated_reputations
 from dppfl.protocol.secure_sum.sums import Pool
 from dppfl.schemas.wire.decisions import Abandon, Commit, Gate, Halt, Skip

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from dppfl.protocol.contract.state import Entrant, Fit, Names, Round, State
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import Entrant, Fit, Round
 from dppfl.protocol.model.encoding import Term, bounds_of, fitted
 from dppfl.protocol.model.layout import Model, Part
 from dppfl.protocol.model.update import encoded_update
@@ -17,6 +18,7 @@ from dppfl.protocol.secure_sum.sums import GiveValues
 from dppfl.protocol.weighting import capped_counts, weights_of
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import Announcement
+from dppfl.schemas.wire.primitives import Names
 
 Ratios = Mapping[str, tuple[float, ...]]
 

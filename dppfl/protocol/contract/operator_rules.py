@@ -7,17 +7,9 @@ from msgspec.structs import replace
 
 from dppfl.protocol.cohorts import ExposureError, Partition
 from dppfl.protocol.contract import admission, certificates
-from dppfl.protocol.contract.state import (
-    Charter,
-    Party,
-    Roster,
-    Round,
-    Standing,
-    State,
-    Writes,
-    written,
-)
+from dppfl.protocol.contract.state import State, Writes, written
 from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.contract.values import Charter, Party, Roster, Round, Standing
 from dppfl.protocol.model import Layout
 from dppfl.protocol.model.encoding import FEWEST_FRACTIONAL_BITS, encoding_for
 from dppfl.schemas import formats, limits

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from dppfl.protocol.contract import round_rules, statements
 from dppfl.protocol.contract.round_rules import expect
-from dppfl.protocol.contract.state import Proving, State, Writes
+from dppfl.protocol.contract.state import State, Writes
 from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.contract.values import Proving
 from dppfl.schemas.wire.decisions import Challenge, Fix, Judge, Trace
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import Nonce

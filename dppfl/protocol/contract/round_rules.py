@@ -7,14 +7,15 @@ from msgspec.structs import replace
 from dppfl.protocol.cohorts import flattened
 from dppfl.protocol.contract import admission, statements
 from dppfl.protocol.contract.entrants import with_entrants
-from dppfl.protocol.contract.state import UNPROTECTED, Names, Roster, Round, Standing, State, Writes
+from dppfl.protocol.contract.state import State, Writes
 from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.contract.values import UNPROTECTED, Roster, Round, Standing
 from dppfl.protocol.grouping import form_groups
 from dppfl.schemas.wire.decisions import Dropped, Group, Open, Regroup, Seal
 from dppfl.schemas.wire.envelope import LAST_WAVE, Event
 from dppfl.schemas.wire.events import Announcement, MemberKey, Payload, Receipts, Upload
 from dppfl.schemas.wire.phases import Stage
-from dppfl.schemas.wire.primitives import VectorRef
+from dppfl.schemas.wire.primitives import Names, VectorRef
 from dppfl.schemas.wire.reasons import CHEATED, RULED_OUT, DropReason, Refusal, require
 
 

@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dppfl.identity.authority import Authority, new_key
 from dppfl.protocol.contract.chain import Chain
-from dppfl.protocol.contract.state import Charter, State
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import Charter
 from dppfl.runtime.clock import unix_ms
 from dppfl.runtime.connect import OpeningBus, disk_bus, remote_bus
 from dppfl.runtime.founding import StartingModel, make_genesis, standard_parties

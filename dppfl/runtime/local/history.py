@@ -4,7 +4,8 @@ import time
 
 import msgspec
 
-from dppfl.protocol.contract.state import RoundRecord, State
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import RoundRecord
 from dppfl.schemas.wire.primitives import Frozen
 from dppfl.storage.private_folder import PrivateFolder
 

@@ -12,8 +12,9 @@ from dppfl.bus.interface import Bus
 from dppfl.chaincode_adapter.embedded import EmbeddedLedger
 from dppfl.chaincode_adapter.interface import Ledger
 from dppfl.protocol.contract.chain import Chain
-from dppfl.protocol.contract.state import RoundRecord, State
+from dppfl.protocol.contract.state import State
 from dppfl.protocol.contract.statements import Verifier
+from dppfl.protocol.contract.values import RoundRecord
 from dppfl.protocol.model import Model
 from dppfl.runtime.agent_factory import make_agent
 from dppfl.runtime.clock import unix_ms

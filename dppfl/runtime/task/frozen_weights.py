@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dppfl.learning.user_task import blame
-from dppfl.protocol.contract.state import Charter
+from dppfl.protocol.contract.values import Charter
 from dppfl.protocol.model import frozen_digest
 from dppfl.schemas.errors import InputError
 from dppfl.schemas.task import TakesFrozenWeights, Task, offers

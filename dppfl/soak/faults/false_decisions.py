@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from dppfl.protocol.cohorts import flattened
 from dppfl.protocol.contract import round_rules
-from dppfl.protocol.contract.state import Names, State
+from dppfl.protocol.contract.state import State
 from dppfl.schemas.wire import decisions
 from dppfl.schemas.wire.decisions import Decision, Group, Seal
+from dppfl.schemas.wire.primitives import Names
 from dppfl.schemas.wire.reasons import RULED_OUT, DropReason
 from dppfl.soak.simulator.shared import parse_once
 

@@ -4,7 +4,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from dppfl.protocol.contract.state import Names, State
+from dppfl.protocol.contract.state import State
+from dppfl.schemas.wire.primitives import Names
 from dppfl.soak.invariants.elimination import Row, learnable
 from dppfl.soak.invariants.names import CROWD
 from dppfl.soak.invariants.sum_checks import pools_of

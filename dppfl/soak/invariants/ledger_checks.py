@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dppfl.protocol.contract.state import UNPROTECTED, Standing, State
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import UNPROTECTED, Standing
 from dppfl.protocol.model import Model
 from dppfl.protocol.secure_sum.vectors import MemoryVectors
 from dppfl.schemas.wire import decisions

@@ -8,12 +8,13 @@ import numpy as np
 from blake3 import blake3
 
 from dppfl.protocol.contract.closing_rules import verdicts
-from dppfl.protocol.contract.state import Names, State
+from dppfl.protocol.contract.state import State
 from dppfl.protocol.model import Model
 from dppfl.protocol.secure_sum.vectors import MemoryVectors
 from dppfl.schemas.wire.decisions import Commit
 from dppfl.schemas.wire.envelope import Event
 from dppfl.schemas.wire.events import Upload
+from dppfl.schemas.wire.primitives import Names
 from dppfl.soak.invariants.names import EXACT_SUM, WITHIN_BOUNDS
 from dppfl.soak.invariants.uploads import (
     centred,

@@ -8,7 +8,8 @@ import numpy as np
 import structlog
 
 from dppfl.identity.agent_folder import AgentFolder
-from dppfl.protocol.contract.state import RoundRecord, State
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import RoundRecord
 from dppfl.schemas.wire.primitives import Role
 from dppfl.schemas.wire.reasons import CHEATED, DropReason
 from dppfl.schemas.wire.rules import ServerStep

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from dppfl.agents.coordinator.ready import LEAST_PATIENCE_S, SLOWEST_RATIO
-from dppfl.protocol.contract.state import RoundRecord, State
+from dppfl.protocol.contract.state import State
+from dppfl.protocol.contract.values import RoundRecord
 from dppfl.schemas.settings.scenario import Scenario
 from dppfl.schemas.wire import decisions
 from dppfl.schemas.wire.envelope import Event

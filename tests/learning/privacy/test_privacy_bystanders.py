@@ -9,7 +9,7 @@ from torch import nn
 import dppfl
 from dppfl.agents.client import Client
 from dppfl.learning.privacy.account import PrivacyAccount
-from dppfl.protocol.contract.state import UNPROTECTED
+from dppfl.protocol.contract.values import UNPROTECTED
 from dppfl.protocol.model import Model
 from dppfl.protocol.model.sizes import sizes_of
 from dppfl.schemas.settings.task import PrivacySettings
