@@ -55,7 +55,8 @@ def test_the_fixed_seeds_meet_every_kind_of_fault_and_outcome(found):
 
 
 def test_chunks_that_are_corrupt_or_withheld_cost_only_their_senders():
-    scenario = parse_scenario({"clients": 8, "rounds": 10, "faults": {"lying": 0.2}})
+    settings = {"clients": 8, "rounds": 10, "crowd": 1, "proofs": "never"}  # Most get to upload.
+    scenario = parse_scenario(settings | {"faults": {"lying": 0.2}})
     untold = {"lie_corrupt_vector", "lie_withheld_vector"}
     for report in simulate_many(scenario, range(100), jobs=1):
         assert not report.failures
