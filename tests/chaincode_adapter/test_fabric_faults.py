@@ -1,6 +1,7 @@
 """Wrong settings and dying nodes, against real Fabric."""
 
 import asyncio
+import contextlib
 import socket
 import subprocess
 import sys
@@ -111,12 +112,22 @@ async def test_a_reader_never_takes_another_organisations_word(fabric):
     await member.close()
 
 
+async def submit_patiently(ledger, decision, vectors):
+    """As an agent does. A restarted orderer listens before it has elected itself leader."""
+    for _ in range(120):
+        with contextlib.suppress(LedgerUnavailableError):
+            return await ledger.submit(decision, vectors)
+        await asyncio.sleep(0.5)
+    return await ledger.submit(decision, vectors)
+
+
 async def test_a_network_started_again_has_its_ledger(tmp_path):
     history = History()
     for steps, port in ((("genesis", "open"), [free_ports()]), (("group",), [])):
         with running_network(tmp_path, *port) as network:
             ledger = FabricLedger(network.settings(), history.federation)
-            await history.record(ledger, *steps)
+            for step in steps:
+                await submit_patiently(ledger, history.next(step), history.vectors)
             assert await collect(ledger, len(history.accepted)) == history.accepted
             await ledger.close()
 
