@@ -10,7 +10,7 @@ from dppfl.protocol.contract.state import State
 from dppfl.report.words import some_of
 from dppfl.schemas.wire.decisions import Enrol, Order, Revoke
 from dppfl.schemas.wire.phases import Stage
-from dppfl.schemas.wire.primitives import Names, Role
+from dppfl.schemas.wire.primitives import Names
 from dppfl.schemas.wire.reasons import Ending, Refusal, RefusedError
 
 
@@ -64,7 +64,7 @@ def effects(order: Order, before: State, after: State) -> Iterator[str]:
 def _who_sits_out(before: State, after: State) -> Iterator[str]:
     partition = after.partition
     if after.rules.cohort_size:
-        active, earlier = set(_active(after)), set(_active(before))
+        active, earlier = set(after.roster.unrevoked_clients), set(before.roster.unrevoked_clients)
         whole_before = (cohort for cohort in partition.cohorts if earlier.issuperset(cohort))
         broken = flattened(cohort for cohort in whole_before if not active.issuperset(cohort))
         if left := active.intersection(broken):
@@ -90,7 +90,7 @@ def _what_becomes_of_the_run(before: State, after: State) -> Iterator[str]:
         )
     elif after.standing.ending:
         yield "The run has stopped. It goes on after `dppfl amend`, once its agents start again."
-    elif (left := len(_active(after))) < after.rules.quorum(left):
+    elif (left := len(after.roster.unrevoked_clients)) < after.rules.quorum(left):
         yield f"Only {left} clients remain: rounds are skipped until more enrol."
 
 
@@ -119,12 +119,6 @@ def lost_order(order: Order, refusal: RefusedError) -> str:
 
 def _short_cohorts(state: State) -> list[Names]:
     return [cohort for cohort in state.partition.cohorts if state.partition.is_short(cohort)]
-
-
-def _active(state: State) -> list[str]:
-    """With those that start in the next round."""
-    parties = state.roster.parties.items()
-    return [name for name, party in parties if party.role is Role.CLIENT and not party.revoked]
 
 
 def _in_order(state: State, names: Collection[str]) -> str:

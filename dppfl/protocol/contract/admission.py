@@ -12,7 +12,7 @@ from dppfl.protocol.contract.values import Standing, Wait
 from dppfl.protocol.model.encoding import length_of
 from dppfl.protocol.outliers import length_ratios
 from dppfl.schemas.wire.events import Sizes
-from dppfl.schemas.wire.primitives import Names, Role
+from dppfl.schemas.wire.primitives import Names
 from dppfl.schemas.wire.reasons import BLAMELESS, SILENT, DropReason, Ending
 
 
@@ -138,8 +138,7 @@ def ended_if_too_few(state: State, standing: Standing) -> Standing:
     """A run ends if all its clients together, the newcomers too, cannot make a lawful seal."""
     if standing.ending or not state.rules.keeps_crowds:
         return standing
-    parties = state.roster.parties.items()
-    left = [(name,) for name, party in parties if party.role is Role.CLIENT and not party.revoked]
+    left = [(name,) for name in state.roster.unrevoked_clients]
     pieces = changed(state.partition, not_started=frozenset()).pieces(left)
     if sum(map(len, pieces)) >= state.rules.quorum(len(left)):
         return standing

@@ -192,9 +192,8 @@ def enrol(state: State, event: Event[Enrol], verifier: Verifier) -> Writes:
     newcomers = [name for name in parties if name not in old.parties]
     only_clients = all(parties[name].role is Role.CLIENT for name in newcomers)
     require(only_clients, Refusal.WRONG_ROLE, "only clients can be enrolled during a run")
-    active = sum(party.role is Role.CLIENT and not party.revoked for party in parties.values())
-    _require_workable(state.rules, active)
     roster = replace(old, parties=parties)
+    _require_workable(state.rules, len(roster.unrevoked_clients))
     if _cohorts_split(state.rules):
         alone = event.payload.alone
         roster = _repartitioned(

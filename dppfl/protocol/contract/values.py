@@ -44,6 +44,12 @@ class Roster(Frozen, frozen=True):
     capped: Names = ()  # Whose counts the cap had cut by then.
     exposed: Names = ()  # Those whom an order has singled out.
 
+    @property
+    def unrevoked_clients(self) -> Names:
+        """With those that start in the next round."""
+        parties = self.parties.items()
+        return tuple(name for name, p in parties if p.role is Role.CLIENT and not p.revoked)
+
 
 class Standing(Frozen, frozen=True, kw_only=True):
     """What carries over from round to round."""
